@@ -1,0 +1,27 @@
+"""Implicit MAML (Rajeswaran, Finn, Kakade and Levine 2019).
+
+φ = argmin L_S + λ/2·‖φ − θ‖²,  with the meta-gradient (I + ∇²L_S(φ)/λ)⁻¹ ∇L_Q(φ).
+"""
+
+from typing import Any
+
+import optax
+
+from metajax import gradients, losses
+from metajax.learners.gradient_based import gradient_based
+from metajax.learners.maml import DEFAULT_INNER
+from metajax.rules import Rule
+from metajax.types import Learner
+
+
+def imaml(
+    model: Any,
+    loss: losses.Loss = losses.cross_entropy,
+    inner: Rule | optax.GradientTransformation = DEFAULT_INNER,
+    steps: int = 16,
+    proximal: float = 2.0,
+    solver_steps: int = 5,
+    **options: Any,
+) -> Learner:
+    """MAML whose gradient needs only where the inner loop ends. `options` go to `gradient_based`."""
+    return gradient_based(model, loss, inner, steps, gradient=gradients.implicit(proximal, solver_steps), **options)

@@ -1,0 +1,2 @@
+from .conv4 import Conv4 as Conv4
+from .mlp import MLP as MLP

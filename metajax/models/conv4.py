@@ -1,0 +1,120 @@
+"""Conv4, the four-block network of most few-shot papers."""
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn.initializers import Initializer
+
+from metajax.batches import zero_padding
+from metajax.errors import InputError
+from metajax.models.modes import moments
+from metajax.ops.conv import FEW_CHANNELS, Geometry, patches
+from metajax.ops.pool import larger
+from metajax.ops.rewrite import on_cpu
+
+
+class ConvBlock(nn.Module):
+    """3x3 convolution, batch norm, ReLU, and halving by a 2x2 max-pool or a stride.
+
+    Batch statistics are measured, and stored, when `batch_stats` is mutable; otherwise they are read from it.
+    """
+
+    filters: int
+    pool: bool = True
+    pool_padding: str = "VALID"
+    norm_scale: bool = True
+    epsilon: float = 1e-5
+    kernel_init: Initializer = nn.initializers.glorot_uniform()
+
+    @nn.compact
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.filters))
+        scale = self.param("scale", nn.initializers.ones, (self.filters,)) if self.norm_scale else 1.0
+        shift = self.param("shift", nn.initializers.zeros, (self.filters,))
+        x, kernel = nn.dtypes.promote_dtype(x, kernel)
+        # With the scale's sign moved into the kernel, the norm is increasing. It then commutes with the
+        # pool, and can run after it on a quarter of the data.
+        sign = jnp.where(scale < 0, -1, 1) if self.pool else 1
+        even = x.shape[1] % 2 == x.shape[2] % 2 == 0
+        by_patches = on_cpu() and x.shape[-1] < FEW_CHANNELS and (even or not self.pool)
+        y, mean, variance = (self._by_patches if by_patches else self._directly)(x, kernel * sign, mask)
+        if self.is_mutable_collection("batch_stats"):
+            self.put_variable("batch_stats", "mean", mean * sign)
+            self.put_variable("batch_stats", "var", variance)
+        else:
+            mean, variance = (self.get_variable("batch_stats", name) for name in ("mean", "var"))
+            mean = mean * sign
+        return nn.relu((y - mean) * (scale * sign * lax.rsqrt(variance + self.epsilon)) + shift)
+
+    @nn.nowrap
+    def _directly(self, x: Array, kernel: Array, mask: Array | None) -> tuple[Array, Array, Array]:
+        strides = (1, 1) if self.pool else (2, 2)
+        y = lax.conv_general_dilated(x, kernel, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return nn.max_pool(y, (2, 2), (2, 2), self.pool_padding) if self.pool else y, *moments(y, mask)
+
+    @nn.nowrap
+    def _by_patches(self, x: Array, kernel: Array, mask: Array | None) -> tuple[Array, Array, Array]:
+        """The output's moments follow from the patches', which are the same at every inner step."""
+        space, strides = x.shape[1:3], (1, 1) if self.pool else (2, 2)
+        padding = tuple(lax.padtype_to_pads(space, (3, 3), strides, "SAME"))
+        rows = patches(x, Geometry(space, (3, 3), strides, padding, (1, 1)))
+        mean, _ = moments(rows, mask)
+        centred = zero_padding(rows - mean, mask).reshape(-1, len(mean))
+        covariance = centred.T @ centred / (len(centred) * (1 if mask is None else mask.mean()))
+
+        kernel = kernel.reshape(-1, self.filters)
+        corners = [rows[:, i::2, j::2] for i, j in itertools.product((0, 1), (0, 1))] if self.pool else [rows]
+        y = reduce(larger, [corner.reshape(-1, len(kernel)) @ kernel for corner in corners])
+        variance = jnp.maximum((kernel * (covariance @ kernel)).sum(0), 0)
+        return y.reshape(*corners[0].shape[:3], -1), mean @ kernel, variance
+
+
+class Conv4(nn.Module):
+    """Four `ConvBlock`s and a linear head, over `[n, height, width, channels]` images.
+
+    Attributes:
+        outputs: the width of the linear `head`; None leaves it off, which gives an embedding.
+        filters: channels in every block, or in each.
+        pool: halve by max-pooling; otherwise by a stride of 2.
+        pool_padding: "VALID" rounds odd sizes down, and "SAME" (Reptile's) up.
+        spatial_mean: average the last map (MAML's Omniglot network) rather than flatten it.
+        hidden: widths of ReLU layers before the head.
+        norm_scale: whether batch norm has a scale as well as a shift.
+        dropout: the rate after each block.
+    """
+
+    outputs: int | None = None
+    filters: int | Sequence[int] = 64
+    pool: bool = True
+    pool_padding: str = "VALID"
+    spatial_mean: bool = False
+    hidden: Sequence[int] = ()
+    norm_scale: bool = True
+    epsilon: float = 1e-5
+    dropout: float = 0.0
+    kernel_init: Initializer = nn.initializers.glorot_uniform()
+    head_init: Initializer = nn.initializers.glorot_uniform()
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        widths = (self.filters,) * 4 if isinstance(self.filters, int) else self.filters
+        smallest = 2 ** len(widths) if self.pool and self.pool_padding == "VALID" else 1
+        if x.ndim != 4 or min(x.shape[1:3]) < smallest:
+            raise InputError(
+                f"Conv4 takes [n, height, width, channels] images with sides of at least {smallest}, "
+                f"not an array of shape {x.shape}."
+            )
+        for i, width in enumerate(widths):
+            options = (self.pool, self.pool_padding, self.norm_scale, self.epsilon, self.kernel_init)
+            x = ConvBlock(width, *options, name=f"block{i}")(x)
+            x = nn.Dropout(self.dropout, deterministic=not train)(x)
+        x = x.mean((1, 2)) if self.spatial_mean else x.reshape(len(x), -1)
+        for i, width in enumerate(self.hidden):
+            x = nn.relu(nn.Dense(width, kernel_init=self.kernel_init, name=f"dense{i}")(x))
+        if self.outputs is None:
+            return x
+        return nn.Dense(self.outputs, kernel_init=self.head_init, name="head")(x)

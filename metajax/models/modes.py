@@ -1,0 +1,29 @@
+"""What the Linen and NNX adapters share: batch statistics, and a module's own mode arguments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metajax.batches import as_column
+
+
+def moments(x: Array, mask: Array | None, features: Any = -1) -> tuple[Array, Array]:
+    """The mean and variance of each feature, over the examples that `mask` keeps."""
+    kept = np.atleast_1d(features) % x.ndim
+    axes = tuple(axis for axis in range(x.ndim) if axis not in kept)
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    # A model may have folded time or space into the batch axis.
+    where = None if mask is None else as_column(jnp.repeat(mask, len(x) // len(mask)), x.ndim)
+    mean = x.mean(axes, where=where, keepdims=True)
+    return mean.squeeze(axes), jnp.square(x - mean).mean(axes, where=where)
+
+
+def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, bool]:
+    """Values for the usual ways in which a module asks whether it is training."""
+    meanings = dict.fromkeys(("train", "training", "is_training"), training)
+    meanings |= dict.fromkeys(("deterministic", "use_running_average"), not training)
+    return {name: meanings[name] for name in inspect.signature(call).parameters if name in meanings}

@@ -1,0 +1,1 @@
+"""Everything that depends on the backend: faster convolution and pooling, and putting them into any model."""

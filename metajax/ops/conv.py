@@ -1,0 +1,159 @@
+"""A convolution whose derivatives of every order keep a fast lowering on the CPU.
+
+⟨conv(input, kernel), output⟩ is linear in each of its three arguments. Given two of them, its gradient
+in the third is the convolution, its input gradient or its kernel gradient, and each one's derivatives are
+again those three. So one primitive, told which argument is `unknown`, is closed under differentiation,
+and XLA never sees the grouped and transposed convolutions at which its CPU backend is slow.
+
+Layouts: input [batch, *space, in], kernel [*window, in, out], output [batch, *space, out].
+"""
+
+import itertools
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+ROLES = ("input", "kernel", "output")
+FEW_CHANNELS = 8  # below this, XLA's kernel wastes its vector lanes
+MANY_TAPS = 49  # above this, slicing out patches costs more than it saves
+CHUNK_BYTES = 1 << 20  # patches are built for as many examples as stay in a core's cache
+
+
+class Geometry(NamedTuple):
+    """One entry per spatial axis."""
+
+    space: tuple[int, ...]  # of the input
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def output_space(self) -> tuple[int, ...]:
+        return tuple(
+            max(0, (size + low + high - (taps - 1) * gap - 1) // stride + 1)
+            for size, taps, stride, (low, high), gap in zip(*self, strict=True)
+        )
+
+
+def conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    """The same values as `lax.conv_general_dilated` in a channels-last layout."""
+    return conv_p.bind(x, kernel, unknown="output", geometry=geometry)
+
+
+def patches(x: Array, geometry: Geometry) -> Array:
+    """`[batch, *output space, taps * in]`: the inputs under the window at each position."""
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*pad, 0) for pad in geometry.padding), (0, 0, 0)])
+    along_each_axis = [
+        [slice(tap * gap, tap * gap + (size - 1) * stride + 1, stride) for tap in range(taps)]
+        for taps, gap, size, stride in zip(
+            geometry.window, geometry.dilation, geometry.output_space, geometry.strides, strict=True
+        )
+    ]
+    return jnp.concatenate([x[:, *tap] for tap in itertools.product(*along_each_axis)], -1)
+
+
+def _native(x: Array, kernel: Array, geometry: Geometry, spread: tuple[int, ...] | None = None) -> Array:
+    space = tuple(range(1, x.ndim - 1))
+    channels_last = (0, x.ndim - 1, *space)
+    layout = lax.ConvDimensionNumbers(channels_last, (x.ndim - 1, x.ndim - 2, *range(len(space))), channels_last)
+    return lax.conv_general_dilated(
+        x, kernel, geometry.strides, geometry.padding, spread, geometry.dilation, layout
+    )
+
+
+def _by_xla(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
+    wanted = jax.ShapeDtypeStruct(_shape(a, b, unknown, geometry), a.dtype)
+    if unknown == "output":
+        return _native(a, b, geometry)
+    if unknown == "input":
+        return jax.linear_transpose(lambda x: _native(x, a, geometry), wanted)(b)[0]
+    return jax.linear_transpose(lambda kernel: _native(a, kernel, geometry), wanted)(b)[0]
+
+
+def _output(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    if x.shape[-1] < FEW_CHANNELS:
+        rows = patches(x, geometry)
+        product = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+        return product.reshape(*rows.shape[:-1], -1)
+    # The barrier keeps XLA from folding a transpose into the convolution, which leaves its fast kernel.
+    return _native(x, lax.optimization_barrier(kernel), geometry)
+
+
+def _input(kernel: Array, g: Array, geometry: Geometry) -> Array:
+    padding = tuple(
+        ((taps - 1) * gap - low, size + low - (out - 1) * stride - 1)
+        for size, taps, stride, (low, _), gap, out in zip(*geometry, geometry.output_space, strict=True)
+    )
+    flipped = lax.optimization_barrier(jnp.flip(kernel, range(kernel.ndim - 2)).swapaxes(-1, -2))
+    backwards = geometry._replace(strides=(1,) * len(padding), padding=padding)
+    return _native(g, flipped, backwards, spread=geometry.strides)
+
+
+def _kernel(x: Array, g: Array, geometry: Geometry) -> Array:
+    def product(x: Array, g: Array) -> Array:
+        rows = patches(x, geometry)
+        rows, g = rows.reshape(-1, rows.shape[-1]), g.reshape(-1, g.shape[-1])
+        # The product is fastest with the narrower operand transposed.
+        return rows.T @ g if rows.shape[1] < g.shape[1] else lax.optimization_barrier(g.T @ rows).T
+
+    example_bytes = math.prod(geometry.output_space + geometry.window) * x.shape[-1] * x.dtype.itemsize
+    chunk = max(n for n in range(1, len(x) + 1) if n == 1 or (len(x) % n == 0 and n * example_bytes <= CHUNK_BYTES))
+    if chunk == len(x):
+        total = product(x, g)
+    else:
+        chunks = jax.tree.map(lambda a: a.reshape(-1, chunk, *a.shape[1:]), (x, g))
+        zero = jnp.zeros((math.prod(geometry.window) * x.shape[-1], g.shape[-1]), x.dtype)
+        total, _ = lax.scan(lambda total, pair: (total + product(*pair), None), zero, chunks)
+    return total.reshape(_shape(x, g, "kernel", geometry))
+
+
+def _on_cpu(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
+    if math.prod(geometry.window) > MANY_TAPS or 0 in (a.size, b.size, *geometry.output_space):
+        return _by_xla(a, b, unknown=unknown, geometry=geometry)
+    return {"input": _input, "kernel": _kernel, "output": _output}[unknown](a, b, geometry)
+
+
+def _shape(a: Any, b: Any, unknown: str, geometry: Geometry) -> tuple[int, ...]:
+    if unknown == "output":
+        return (a.shape[0], *geometry.output_space, b.shape[-1])
+    if unknown == "input":
+        return (b.shape[0], *geometry.space, a.shape[-2])
+    return (*geometry.window, a.shape[-1], b.shape[-1])
+
+
+def _transpose(operand: int, cotangent: Array, *operands: Array, unknown: str, geometry: Geometry) -> Array:
+    known = [role for role in ROLES if role != unknown]
+    values = {unknown: cotangent, known[1 - operand]: operands[1 - operand]}
+    arguments = [values[role] for role in ROLES if role in values]
+    return conv_p.bind(*arguments, unknown=known[operand], geometry=geometry)
+
+
+def _batch(operands: Any, axes: Any, *, unknown: str, geometry: Geometry) -> tuple[Array, int]:
+    bind = partial(conv_p.bind, unknown=unknown, geometry=geometry)
+    mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+
+    def with_operands(values: dict[int, Array]) -> Array:
+        return bind(*(values.get(i, operands[i]) for i in range(2)))
+
+    examples = {"output": 0, "input": 1}.get(unknown)
+    if list(mapped) == [examples]:  # one kernel for all: the tasks are only a larger batch
+        (stacked,) = mapped.values()
+        result = with_operands({i: a.reshape(-1, *a.shape[2:]) for i, a in mapped.items()})
+        return result.reshape(*stacked.shape[:2], *result.shape[1:]), 0
+    return lax.map(with_operands, mapped), 0
+
+
+conv_p = Primitive("metajax_conv")
+conv_p.def_impl(jax.jit(conv_p.bind, static_argnames=("unknown", "geometry")))
+conv_p.def_abstract_eval(lambda a, b, **params: a.update(shape=_shape(a, b, **params), weak_type=False))
+ad.defbilinear(conv_p, partial(_transpose, 0), partial(_transpose, 1))
+batching.primitive_batchers[conv_p] = _batch
+mlir.register_lowering(conv_p, mlir.lower_fun(_by_xla, multiple_results=False))
+mlir.register_lowering(conv_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")

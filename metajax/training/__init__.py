@@ -1,0 +1,1 @@
+"""Many tasks: meta-gradients across devices, the training loop, evaluation and run folders."""

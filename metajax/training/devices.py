@@ -1,0 +1,124 @@
+"""The only place that knows about `vmap`, micro-batches and devices."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from metajax.errors import InputError, require_at_least
+from metajax.types import Tree
+
+AXIS = "tasks"
+SMALL_TASK = 20_000  # numbers in the weights and one episode, below which a CPU is better off with vmap
+
+Devices = int | Sequence[Any] | None
+
+
+def use_all_cores() -> None:
+    """Make each CPU core a JAX device, which is faster than one device with many threads.
+
+    Call it before any JAX operation. A count that was already chosen is left alone.
+    """
+    chosen = jax.config.jax_num_cpu_devices > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if chosen:
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        jax.config.update("jax_num_cpu_devices", cores or 1)
+    except RuntimeError as error:
+        raise InputError("Call use_all_cores() before the first JAX operation of the program.") from error
+
+
+class Layout(NamedTuple):
+    """How `tasks` tasks are spread: each device runs `rounds` micro-batches, one after another."""
+
+    tasks: int
+    devices: tuple[Any, ...]
+    rounds: int
+    micro_batch: int
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return jax.sharding.Mesh(self.devices, (AXIS,))
+
+    def replicate(self, tree: Tree) -> Tree:
+        """Put a copy on each device now, rather than at every call."""
+        return jax.device_put(tree, jax.NamedSharding(self.mesh, jax.P()))
+
+    def all_at_once(self) -> "Layout":
+        return self._replace(rounds=1, micro_batch=self.rounds * self.micro_batch)
+
+
+def plan(tasks: int, one_task: Tree, devices: Devices = None, micro_batch: int | None = None) -> Layout:
+    """The fastest layout for the backend. `one_task` holds the arrays that a single task works on."""
+    require_at_least(1, tasks=tasks, micro_batch=micro_batch)
+    if isinstance(devices, int) and not 0 < devices <= jax.device_count():
+        raise InputError(f"{devices} devices were asked for, but JAX has {jax.device_count()}.")
+    available = jax.devices()[:devices] if devices is None or isinstance(devices, int) else devices
+    each = math.ceil(tasks / len(available))
+    if micro_batch is None:
+        # A CPU core is fastest when its one task stays in cache.
+        large = sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(one_task)) > SMALL_TASK
+        micro_batch = 1 if large and available[0].platform == "cpu" else each
+    rounds = math.ceil(each / micro_batch)
+    return Layout(tasks, tuple(available), rounds, math.ceil(each / rounds))
+
+
+def vmap_tasks(function: Callable[..., Tree], *tasks: Tree) -> Tree:
+    """`jax.vmap(function)(*tasks)`, without the cost of a batch axis when there is one task."""
+    if len(jax.tree.leaves(tasks)[0]) > 1:
+        return jax.vmap(function)(*tasks)
+    return jax.tree.map(lambda a: jnp.asarray(a)[None], function(*jax.tree.map(lambda a: a[0], tasks)))
+
+
+def reduce_tasks(
+    function: Callable[[Tree, Tree, Array], tuple[Tree, Tree]], shared: Tree, tasks: Tree, layout: Layout
+) -> tuple[Tree, Tree]:
+    """Run `function(shared, micro-batch, indices) -> (summed, kept)` over all tasks.
+
+    Returns the total of `summed`, and `kept` for each task. Slots that fill up the layout repeat the last
+    task and have indices from `layout.tasks` on; `function` must leave them out of `summed`.
+    """
+    function = jax.jit(function, inline=True)  # traced once, for both its shapes and its values
+    slots = len(layout.devices) * layout.rounds * layout.micro_batch
+    indices = jnp.arange(slots)
+    if slots > layout.tasks:
+        tasks = jax.tree.map(lambda a: jnp.asarray(a)[jnp.minimum(indices, layout.tasks - 1)], tasks)
+
+    def on_one_device(shared: Tree, mine: Tree) -> tuple[Tree, Tree]:
+        if layout.rounds == 1:
+            return function(shared, *mine)
+
+        def add(total: Tree, micro_batch: Tree) -> tuple[Tree, Tree]:
+            summed, kept = function(shared, *micro_batch)
+            return jax.tree.map(jnp.add, total, summed), kept
+
+        mine = jax.tree.map(lambda a: a.reshape(layout.rounds, layout.micro_batch, *a.shape[1:]), mine)
+        shapes, _ = function.eval_shape(shared, *jax.tree.map(lambda a: a[0], mine))  # type: ignore[attr-defined]
+        total, kept = lax.scan(add, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes), mine)
+        return total, jax.tree.map(lambda a: a.reshape(layout.rounds * layout.micro_batch, *a.shape[2:]), kept)
+
+    def on_each_device(shared: Tree, mine: Tree) -> tuple[Tree, Tree]:
+        total, kept = on_one_device(shared, mine)
+        return lax.psum(total, AXIS), kept
+
+    run = on_one_device
+    if len(layout.devices) > 1:
+        # With check_vma, JAX would sum the inner gradients of different tasks over the devices.
+        specs = (jax.P(), jax.P(AXIS))
+        run = jax.shard_map(on_each_device, mesh=layout.mesh, in_specs=specs, out_specs=specs, check_vma=False)
+    total, kept = run(shared, (tasks, indices))
+    return total, jax.tree.map(lambda a: a[: layout.tasks], kept)
+
+
+def map_tasks(function: Callable[[Tree, Tree], Tree], shared: Tree, tasks: Tree, layout: Layout) -> Tree:
+    """`function(shared, task)` for each task."""
+
+    def each(shared: Tree, micro_batch: Tree, _: Array) -> tuple[None, Tree]:
+        return None, vmap_tasks(lambda task: function(shared, task), micro_batch)
+
+    return reduce_tasks(each, shared, tasks, layout)[1]

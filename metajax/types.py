@@ -1,0 +1,88 @@
+"""The vocabulary that everything else shares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+Tree = Any  # a pytree of arrays
+Metrics = dict[str, Array]
+
+
+class Batch(NamedTuple):
+    """Examples along the leading axis."""
+
+    x: Any  # [n, ...]
+    y: Any  # int[n] classes, float[n, ways] soft labels, or float[n, ...] targets
+    mask: Any = None  # bool[n]; False marks padding, which changes no result
+
+
+class Episode(NamedTuple):
+    """One task: learn from the support set, be judged on the queries."""
+
+    support: Batch
+    query: Batch
+    classes: Any = None  # int[ways]: the data set's id of the class behind each label
+
+
+class Aux(NamedTuple):
+    """What a learner's loss returns beside its value."""
+
+    metrics: Metrics
+    state: Tree = None  # shared and not differentiated; averaged over tasks
+    carry: Tree = None  # belongs to one task slot and outlives the step; never averaged
+
+
+class Learner(NamedTuple):
+    """A meta-learning method, as pure functions written for one task.
+
+    `jax.grad(learner.loss, has_aux=True)` is the method's meta-gradient. `loss` behaves as in training;
+    `adapt` and `predict` as in testing. Only a learner with an `init_state` is ever passed `state=`
+    (in `loss` and `adapt`), and only one with an `init_carry` is passed `carry=` (in `loss`).
+    """
+
+    init: Callable[..., Tree]  # (key, episode) -> params
+    adapt: Callable[..., Tree]  # (params, support, key) -> adapted
+    predict: Callable[..., Array]  # (adapted, x) -> outputs
+    loss: Callable[..., tuple[Array, Aux]]  # (params, episode, key) -> (mean over the queries, aux)
+    init_state: Callable[..., Tree] | None = None  # (params, episode) -> state
+    init_carry: Callable[..., Tree] | None = None  # (params, episode, key) -> one slot's carry
+    frozen: Callable[..., Tree] | None = None  # (params, episode) -> True at leaves the trainer must not move
+    score: Callable[[Array, Batch], Metrics] | None = None  # (outputs, query); None is `losses.score`
+    adapts_with_state: bool = False  # whether evaluation needs the trained state
+    transductive: bool = False  # whether queries inform each other; `predict` then takes their `mask=`
+
+
+class Model(NamedTuple):
+    """A model of plain functions. If `apply` has a `key` argument, it gets one in training, else None."""
+
+    init: Callable[..., Tree]  # (key, x) -> weights
+    apply: Callable[..., Array]  # (weights, x) -> outputs
+
+
+class Forward(Protocol):
+    def __call__(
+        self, weights: Tree, x: Tree, *, statistics: Tree = None, mask: Any = None, key: Array | None = None
+    ) -> tuple[Array, Tree]:
+        """Return the outputs, and the statistics that batch norm used.
+
+        Without `statistics`, they are measured on the examples that `mask` keeps. Dropout is on exactly
+        when there is a `key`.
+        """
+
+
+class Network(NamedTuple):
+    """Any model, with its modes as explicit arguments. `as_network` makes one."""
+
+    init: Callable[[Array, Tree], Tree]  # (key, x) -> weights
+    apply: Forward
+
+
+class Tasks(Protocol):
+    """A source of episodes. Make it a pytree, and its arrays are not baked into compiled programs.
+
+    A source that learns also has `init_state()` and `update(state, episodes, metrics)`, which sees a
+    step's episodes with each one's metrics. Its `sample` then takes the state after the key.
+    """
+
+    def sample(self, key: Array) -> Episode: ...
