@@ -4,6 +4,7 @@ from . import gradients as gradients
 from . import losses as losses
 from . import models as models
 from . import parts as parts
+from . import plots as plots
 from . import recipes as recipes
 from . import rules as rules
 from .errors import DivergenceError as DivergenceError
@@ -25,6 +26,7 @@ from .training.devices import use_all_cores as use_all_cores
 from .training.evaluate import Score as Score
 from .training.evaluate import evaluate as evaluate
 from .training.meta_grad import meta_grad as meta_grad
+from .training.setup import Setup as Setup
 from .training.train import Run as Run
 from .training.train import train as train
 from .types import Aux as Aux

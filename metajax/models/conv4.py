@@ -1,19 +1,16 @@
 """Conv4, the four-block network of most few-shot papers."""
 
-import itertools
 from collections.abc import Sequence
-from functools import reduce
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn.initializers import Initializer
 
-from metajax.batches import zero_padding
 from metajax.errors import InputError
 from metajax.models.modes import moments
-from metajax.ops.conv import FEW_CHANNELS, Geometry, patches
-from metajax.ops.pool import larger
+from metajax.ops.conv import FEW_CHANNELS
+from metajax.ops.first_block import normalised_conv
 from metajax.ops.rewrite import on_cpu
 
 
@@ -36,41 +33,28 @@ class ConvBlock(nn.Module):
         scale = self.param("scale", nn.initializers.ones, (self.filters,)) if self.norm_scale else 1.0
         shift = self.param("shift", nn.initializers.zeros, (self.filters,))
         x, kernel = nn.dtypes.promote_dtype(x, kernel)
+
+        def affine(mean: Array, variance: Array) -> tuple[Array, Array]:
+            """The norm as y·gain + offset, given the batch's own moments."""
+            if self.is_mutable_collection("batch_stats"):
+                self.put_variable("batch_stats", "mean", mean)
+                self.put_variable("batch_stats", "var", variance)
+            mean, variance = (self.get_variable("batch_stats", name) for name in ("mean", "var"))
+            gain = scale * lax.rsqrt(variance + self.epsilon)
+            return gain, shift - mean * gain
+
+        even = x.shape[1] % 2 == x.shape[2] % 2 == 0
+        if on_cpu() and x.shape[-1] < FEW_CHANNELS and (even or not self.pool):
+            return nn.relu(normalised_conv(x, kernel, affine, mask, self.pool))
+
         # With the scale's sign moved into the kernel, the norm is increasing. It then commutes with the
         # pool, and can run after it on a quarter of the data.
-        sign = jnp.where(scale < 0, -1, 1) if self.pool else 1
-        even = x.shape[1] % 2 == x.shape[2] % 2 == 0
-        by_patches = on_cpu() and x.shape[-1] < FEW_CHANNELS and (even or not self.pool)
-        y, mean, variance = (self._by_patches if by_patches else self._directly)(x, kernel * sign, mask)
-        if self.is_mutable_collection("batch_stats"):
-            self.put_variable("batch_stats", "mean", mean * sign)
-            self.put_variable("batch_stats", "var", variance)
-        else:
-            mean, variance = (self.get_variable("batch_stats", name) for name in ("mean", "var"))
-            mean = mean * sign
-        return nn.relu((y - mean) * (scale * sign * lax.rsqrt(variance + self.epsilon)) + shift)
-
-    @nn.nowrap
-    def _directly(self, x: Array, kernel: Array, mask: Array | None) -> tuple[Array, Array, Array]:
-        strides = (1, 1) if self.pool else (2, 2)
-        y = lax.conv_general_dilated(x, kernel, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        return nn.max_pool(y, (2, 2), (2, 2), self.pool_padding) if self.pool else y, *moments(y, mask)
-
-    @nn.nowrap
-    def _by_patches(self, x: Array, kernel: Array, mask: Array | None) -> tuple[Array, Array, Array]:
-        """The output's moments follow from the patches', which are the same at every inner step."""
-        space, strides = x.shape[1:3], (1, 1) if self.pool else (2, 2)
-        padding = tuple(lax.padtype_to_pads(space, (3, 3), strides, "SAME"))
-        rows = patches(x, Geometry(space, (3, 3), strides, padding, (1, 1)))
-        mean, _ = moments(rows, mask)
-        centred = zero_padding(rows - mean, mask).reshape(-1, len(mean))
-        covariance = centred.T @ centred / (len(centred) * (1 if mask is None else mask.mean()))
-
-        kernel = kernel.reshape(-1, self.filters)
-        corners = [rows[:, i::2, j::2] for i, j in itertools.product((0, 1), (0, 1))] if self.pool else [rows]
-        y = reduce(larger, [corner.reshape(-1, len(kernel)) @ kernel for corner in corners])
-        variance = jnp.maximum((kernel * (covariance @ kernel)).sum(0), 0)
-        return y.reshape(*corners[0].shape[:3], -1), mean @ kernel, variance
+        sign, strides = (jnp.where(scale < 0, -1, 1), (1, 1)) if self.pool else (1, (2, 2))
+        y = lax.conv_general_dilated(x, kernel * sign, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        mean, variance = moments(y, mask)
+        gain, offset = affine(mean * sign, variance)
+        y = nn.max_pool(y, (2, 2), (2, 2), self.pool_padding) if self.pool else y
+        return nn.relu(y * (gain * sign) + offset)
 
 
 class Conv4(nn.Module):

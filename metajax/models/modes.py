@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from metajax.batches import as_column
 
@@ -19,7 +19,10 @@ def moments(x: Array, mask: Array | None, features: Any = -1) -> tuple[Array, Ar
     # A model may have folded time or space into the batch axis.
     where = None if mask is None else as_column(jnp.repeat(mask, len(x) // len(mask)), x.ndim)
     mean = x.mean(axes, where=where, keepdims=True)
-    return mean.squeeze(axes), jnp.square(x - mean).mean(axes, where=where)
+    # Centring on a constant is as exact as centring on the mean, and saves a pass in every derivative.
+    centre = lax.stop_gradient(mean)
+    variance = jnp.square(x - centre).mean(axes, where=where, keepdims=True) - jnp.square(mean - centre)
+    return mean.squeeze(axes), variance.squeeze(axes)
 
 
 def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, bool]:

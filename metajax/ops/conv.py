@@ -50,6 +50,7 @@ def conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
 def patches(x: Array, geometry: Geometry) -> Array:
     """`[batch, *output space, taps * in]`: the inputs under the window at each position."""
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*pad, 0) for pad in geometry.padding), (0, 0, 0)])
+    x = lax.optimization_barrier(x)  # or XLA repeats the bounds checks of the padding in every slice
     along_each_axis = [
         [slice(tap * gap, tap * gap + (size - 1) * stride + 1, stride) for tap in range(taps)]
         for taps, gap, size, stride in zip(
@@ -59,12 +60,12 @@ def patches(x: Array, geometry: Geometry) -> Array:
     return jnp.concatenate([x[:, *tap] for tap in itertools.product(*along_each_axis)], -1)
 
 
-def _native(x: Array, kernel: Array, geometry: Geometry, spread: tuple[int, ...] | None = None) -> Array:
+def _native(x: Array, kernel: Array, geometry: Geometry) -> Array:
     space = tuple(range(1, x.ndim - 1))
     channels_last = (0, x.ndim - 1, *space)
     layout = lax.ConvDimensionNumbers(channels_last, (x.ndim - 1, x.ndim - 2, *range(len(space))), channels_last)
     return lax.conv_general_dilated(
-        x, kernel, geometry.strides, geometry.padding, spread, geometry.dilation, layout
+        x, kernel, geometry.strides, geometry.padding, None, geometry.dilation, layout
     )
 
 
@@ -87,13 +88,15 @@ def _output(x: Array, kernel: Array, geometry: Geometry) -> Array:
 
 
 def _input(kernel: Array, g: Array, geometry: Geometry) -> Array:
+    if max(geometry.strides) > 1:  # XLA would multiply by the zeros between the strides
+        rows = g.reshape(-1, g.shape[-1]) @ kernel.reshape(-1, g.shape[-1]).T
+        x = jax.ShapeDtypeStruct(_shape(kernel, g, "input", geometry), g.dtype)
+        return jax.linear_transpose(lambda x: patches(x, geometry), x)(rows.reshape(*g.shape[:-1], -1))[0]
     padding = tuple(
-        ((taps - 1) * gap - low, size + low - (out - 1) * stride - 1)
-        for size, taps, stride, (low, _), gap, out in zip(*geometry, geometry.output_space, strict=True)
+        ((taps - 1) * gap - low, (taps - 1) * gap - high) for _, taps, _, (low, high), gap in zip(*geometry, strict=True)
     )
     flipped = lax.optimization_barrier(jnp.flip(kernel, range(kernel.ndim - 2)).swapaxes(-1, -2))
-    backwards = geometry._replace(strides=(1,) * len(padding), padding=padding)
-    return _native(g, flipped, backwards, spread=geometry.strides)
+    return _native(g, flipped, geometry._replace(padding=padding))
 
 
 def _kernel(x: Array, g: Array, geometry: Geometry) -> Array:

@@ -35,5 +35,5 @@ def max_pool(
         elif taps > 1:
             x = lax.slice_in_dim(x, 0, count * taps, axis=axis)
             x = x.reshape(*x.shape[:axis], count, taps, *x.shape[axis + 1 :])
-            x = reduce(larger, [lax.index_in_dim(x, tap, axis + 1, False) for tap in range(taps)])
+            x = reduce(larger, jnp.unstack(x, axis=axis + 1))
     return x

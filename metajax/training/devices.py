@@ -45,9 +45,13 @@ class Layout(NamedTuple):
     def mesh(self) -> jax.sharding.Mesh:
         return jax.sharding.Mesh(self.devices, (AXIS,))
 
+    @property
+    def everywhere(self) -> jax.NamedSharding:
+        return jax.NamedSharding(self.mesh, jax.P())
+
     def replicate(self, tree: Tree) -> Tree:
         """Put a copy on each device now, rather than at every call."""
-        return jax.device_put(tree, jax.NamedSharding(self.mesh, jax.P()))
+        return jax.device_put(tree, self.everywhere)
 
     def all_at_once(self) -> "Layout":
         return self._replace(rounds=1, micro_batch=self.rounds * self.micro_batch)

@@ -1,0 +1,3 @@
+from metajax.cli import main
+
+main(prog_name="metajax")

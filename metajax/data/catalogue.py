@@ -1,0 +1,120 @@
+"""Data sets by name."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from metajax.data import splits
+from metajax.data.cache import decoded
+from metajax.data.classes import Classes, Dataset, held_out, shuffled
+from metajax.data.glyphs import glyphs
+from metajax.data.sampling import as_inputs
+from metajax.data.sources import Record
+from metajax.errors import InputError, require_at_least
+from metajax.types import Batch
+
+
+class Entry(NamedTuple):
+    summary: str
+    source: str
+    split: Callable[[Classes], Dataset]
+    size: int | None = None
+    rotations: bool = False
+
+
+def _by_name(val: Sequence[str], test: Sequence[str]) -> Callable[[Classes], Dataset]:
+    """A split that lists classes, or groups of them: "group/class" matches either half or the whole."""
+
+    def split(classes: Classes) -> Dataset:
+        val_names, test_names = (
+            [name for name in classes.names if {name, *name.split("/")}.intersection(listed)]
+            for listed in (val, test)
+        )
+        return Dataset(classes, val_names, test_names)
+
+    return split
+
+
+def _shuffled_characters(classes: Classes) -> Dataset:
+    names = shuffled(classes.names)
+    return Dataset(classes, names[1100:1200], names[1200:])
+
+
+CATALOGUE = {
+    "glyphs": Entry("generated stroke glyphs, 180/60/60 classes; no download", "glyphs", held_out, 28),
+    "omniglot": Entry(
+        "Vinyals' split, 1028/172/423 characters, each in four rotations",
+        "omniglot",
+        _by_name(splits.OMNIGLOT_VAL, splits.OMNIGLOT_TEST),
+        28,
+        rotations=True,
+    ),
+    "omniglot-shuffled": Entry(
+        "the MAML and Reptile papers' kind of split, 1100/100/423 characters, each in four rotations",
+        "omniglot",
+        _shuffled_characters,
+        28,
+        rotations=True,
+    ),
+    "omniglot-lake": Entry(
+        "Lake's split, 25/5/20 alphabets", "omniglot", _by_name(splits.LAKE_VAL, splits.LAKE_TEST), 28
+    ),
+    "cifar-fs": Entry(
+        "CIFAR-100, 64/16/20 classes", "cifar100", _by_name(splits.CIFAR_FS_VAL, splits.CIFAR_FS_TEST)
+    ),
+    "fc100": Entry(
+        "CIFAR-100 by superclass, 60/20/20 classes", "cifar100", _by_name(splits.FC100_VAL, splits.FC100_TEST)
+    ),
+    "mini-imagenet": Entry(
+        "Ravi's split, 64/16/20 classes; from your own copy",
+        "mini-imagenet",
+        _by_name(splits.MINI_IMAGENET_VAL, splits.MINI_IMAGENET_TEST),
+    ),
+    "mnist": Entry("digits 0 to 4 for training and 5 to 9 for testing", "mnist", _by_name((), tuple("56789"))),
+}
+
+
+def load(name: str, *, size: int | None = None, rotations: bool | None = None) -> Dataset:
+    """A named data set, or `tfds:NAME`, split by class. The first call downloads and decodes it.
+
+    Args:
+        size: resize pictures to this side, in place of the set's usual one.
+        rotations: whether quarter turns are classes of their own, in place of the set's usual choice.
+    """
+    entry = _entry(name)
+    classes, _ = _decoded(entry, size)
+    return entry.split(classes.rotated(entry.rotations if rotations is None else rotations))
+
+
+def examples(name: str, split: str, *, size: int | None = None) -> Batch:
+    """A set's official split by example, such as MNIST's "train", as one labelled batch sorted by class."""
+    classes, origins = _decoded(_entry(name), size)
+    chosen = origins == split
+    if not chosen.any():
+        raise InputError(f"{name} has no split {split!r}, only {', '.join(np.unique(origins))}.")
+    return Batch(as_inputs(classes.x[chosen]), classes.labels[chosen])
+
+
+def _entry(name: str) -> Entry:
+    if name.startswith("tfds:"):
+        return Entry("", name, held_out)
+    if name not in CATALOGUE:
+        raise InputError(f"There is no data set {name!r}. Choose tfds:NAME or one of {', '.join(CATALOGUE)}.")
+    return CATALOGUE[name]
+
+
+def _decoded(entry: Entry, size: int | None) -> tuple[Classes, np.ndarray]:
+    require_at_least(1, size=size)
+    size = size or entry.size
+
+    def records() -> Iterable[Record]:
+        if entry.source == "glyphs":
+            return glyphs(size or 28)
+        import metajax.data.tfds as tfds  # slow, and a cached set does not need it
+
+        if entry.source.startswith("tfds:"):
+            return tfds.stock_records(entry.source.removeprefix("tfds:"))
+        return tfds.benchmark_records(entry.source)
+
+    return decoded(entry.source, size, records)

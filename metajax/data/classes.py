@@ -1,0 +1,124 @@
+"""Examples grouped by class, and their split into training, validation and test classes."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from metajax.errors import InputError
+
+FEWEST_HELD_OUT = 5  # classes in a validation or test split, so that it fills a 5-way episode
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """Examples sorted by class. `uint8` examples are pixels, and enter episodes as floats from 0 to 1."""
+
+    x: np.ndarray  # [examples, ...]
+    counts: np.ndarray  # int[classes]: examples in each
+    names: tuple[str, ...]
+    ids: np.ndarray  # int[classes]: numbers that are unique across the splits of a data set
+    rotations: int = 1  # 4 makes each quarter turn a class of its own
+
+    def __len__(self) -> int:
+        return len(self.names) * self.rotations
+
+    def __repr__(self) -> str:
+        return f"Classes({len(self)} classes, {len(self.x)} examples of shape {self.x.shape[1:]})"
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each class begins in `x`."""
+        return np.cumsum(self.counts) - self.counts
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Each example's class, as an index into `names`."""
+        return np.repeat(np.arange(len(self.names)), self.counts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes if anything does that an episode could show."""
+        digest = hashlib.sha256(repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode())
+        digest.update(np.ascontiguousarray(self.x).data)
+        return digest.hexdigest()[:16]
+
+    def subset(self, names: Iterable[str]) -> "Classes":
+        """Only the named classes, in their present order."""
+        wanted = set(names)
+        if missing := sorted(wanted - set(self.names)):
+            raise InputError(f"The data lacks {len(missing)} of the classes needed, such as {missing[0]!r}.")
+        kept = np.array([name in wanted for name in self.names], bool)
+        names = tuple(name for name in self.names if name in wanted)
+        return Classes(self.x[kept[self.labels]], self.counts[kept], names, self.ids[kept], self.rotations)
+
+    def rotated(self, rotate: bool = True) -> "Classes":
+        """With, or without, the three quarter turns of each class as new classes."""
+        if rotate and (self.x.ndim != 4 or self.x.shape[1] != self.x.shape[2]):
+            raise InputError(f"Only square images can be rotated, not examples of shape {self.x.shape[1:]}.")
+        return replace(self, rotations=4 if rotate else 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Three splits that share no class, and `all` their classes together."""
+
+    all: Classes
+    val_names: Sequence[str]
+    test_names: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if shared := sorted(set(self.val_names) & set(self.test_names)):
+            raise InputError(f"Class {shared[0]!r} is in both the validation and the test split.")
+
+    @cached_property
+    def train(self) -> Classes:
+        return self.all.subset(set(self.all.names) - {*self.val_names, *self.test_names})
+
+    @cached_property
+    def val(self) -> Classes:
+        return self.all.subset(self.val_names)
+
+    @cached_property
+    def test(self) -> Classes:
+        return self.all.subset(self.test_names)
+
+
+def from_arrays(x: Any, y: Any) -> Dataset:
+    """Group examples `x` by their labels `y`, which are numbers or text, and hold out classes.
+
+    A fifth of the classes, and at least five, go to each of validation and test. With fewer than 15
+    classes, half go to test and none to validation. `.all` keeps them together.
+    """
+    return held_out(grouped(x, y))
+
+
+def grouped(x: Any, y: Any) -> Classes:
+    """Sort examples by class, keeping their order within each."""
+    x, y = np.asarray(x), np.asarray(y)
+    if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not len(y):
+        raise InputError(f"Expected one label for each row of x, but x has shape {x.shape} and y {y.shape}.")
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"Examples must be numbers, not {x.dtype}.")
+    for name, array in (("x", x), ("y", y)):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(f"Row {np.argwhere(~np.isfinite(array))[0, 0]} of {name} is NaN or infinite.")
+    names, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
+    return Classes(x[np.argsort(labels, kind="stable")], counts, tuple(map(str, names)), np.arange(len(names)))
+
+
+def held_out(classes: Classes) -> Dataset:
+    """The split that `from_arrays` describes. It depends on the names alone."""
+    names = shuffled(classes.names)
+    if len(names) < 3 * FEWEST_HELD_OUT:
+        return Dataset(classes, (), names[: len(names) // 2])
+    share = max(FEWEST_HELD_OUT, len(names) // 5)
+    return Dataset(classes, names[share : 2 * share], names[:share])
+
+
+def shuffled(names: Iterable[str]) -> list[str]:
+    """An arbitrary order that is the same on every machine and in every version."""
+    return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())

@@ -1,0 +1,13 @@
+"""Every method that `--method` accepts."""
+
+from metajax.errors import InputError
+from metajax.recipes import gradient_based
+from metajax.recipes.method import Method
+
+METHODS: dict[str, Method] = {**gradient_based.METHODS}
+
+
+def method_named(name: str) -> Method:
+    if name not in METHODS:
+        raise InputError(f"There is no method {name!r}. Choose one of {', '.join(METHODS)}.")
+    return METHODS[name]

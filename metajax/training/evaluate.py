@@ -1,0 +1,107 @@
+"""A learner's score on new episodes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metajax import batches, losses
+from metajax.errors import DivergenceError, InputError, require_at_least
+from metajax.training.devices import Devices, map_tasks, plan
+from metajax.training.meta_grad import given
+from metajax.training.sources import as_pytree, episode_shapes, task_keys
+from metajax.types import Episode, Learner, Metrics, Tasks, Tree
+
+CHUNK = 100  # episodes per compiled call, which bounds memory and the wait for Ctrl-C
+
+
+class Score(NamedTuple):
+    """`metric` is "accuracy" (0 to 1), "mse" or the learner's own; `values` has it for each episode."""
+
+    metric: str
+    values: np.ndarray
+    transductive: bool = False
+
+    @property
+    def mean(self) -> float:
+        return float(self.values.mean(dtype=np.float64))
+
+    @property
+    def ci95(self) -> float:
+        """Half the width of the 95% interval of the mean. It is 0 for a single episode."""
+        count = len(self.values)
+        return float(1.96 * self.values.std(ddof=min(1, count - 1), dtype=np.float64) / math.sqrt(count))
+
+    @property
+    def merit(self) -> float:
+        """The mean, signed so that higher is better."""
+        return self.mean if self.metric == "accuracy" else -self.mean
+
+    def __str__(self) -> str:
+        percent = self.metric == "accuracy"
+        figures = f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
+        setting = "transductive" if self.transductive else "inductive"
+        return f"{self.metric} {figures} ({len(self.values)} episodes, {setting})"
+
+
+def evaluate(
+    learner: Learner,
+    params: Tree,
+    tasks: Tasks,
+    episodes: int = 1_000,
+    key: Array | None = None,
+    *,
+    state: Tree = None,
+    devices: Devices = None,
+    micro_batch: int | None = None,
+) -> Score:
+    """Adapt to each episode's support set and score its queries. Episode `i` depends on `key` and `i` alone."""
+    key = jax.random.key(0) if key is None else key
+    return evaluator(learner, tasks, episodes, key, devices, micro_batch)(params, state)
+
+
+def evaluator(
+    learner: Learner, tasks: Tasks, episodes: int, key: Array, devices: Devices = None, micro_batch: int | None = None
+) -> Callable[[Tree, Tree], Score]:
+    """`evaluate` as a function of `(params, state)` that compiles once."""
+    require_at_least(1, episodes=episodes)
+    source, chunk = as_pytree(tasks), math.ceil(episodes / math.ceil(episodes / CHUNK))
+    transductive = getattr(learner, "transductive", False)
+
+    def one_episode(shared: Tree, index: Array) -> Metrics:
+        params, state, source, key = shared
+        sample_key, adapt_key = task_keys(key, index)
+        return score_episode(learner, params, source.sample(sample_key), adapt_key, state)
+
+    @jax.jit
+    def run_chunk(params: Tree, state: Tree, source: Any, key: Array, first: int) -> Metrics:
+        layout = plan(chunk, (params, episode_shapes(source)), devices, micro_batch)
+        return map_tasks(one_episode, (params, state, source, key), first + jnp.arange(chunk), layout)
+
+    def score(params: Tree, state: Tree = None) -> Score:
+        if state is None and getattr(learner, "adapts_with_state", False):
+            raise InputError("This learner adapts with state that it gathered in training: pass state=run.state.")
+        arguments = plan(chunk, None, devices).replicate((params, state, source, key))
+        results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
+        metric = "accuracy" if "accuracy" in results[0] else next(iter(results[0]))
+        values = np.concatenate([result[metric] for result in results])[:episodes]
+        if failed := np.count_nonzero(~np.isfinite(values)):
+            raise DivergenceError(
+                f"The predictions were not finite in {failed} of {episodes} episodes. Most likely the inner "
+                "loop diverges: lower its rate or its steps, and check the data for NaN."
+            )
+        return Score(metric, values, transductive)
+
+    return score
+
+
+def score_episode(learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None) -> Metrics:
+    support, query, _ = batches.checked_episode(episode)
+    adapted = learner.adapt(params, support, key, **given(state=state))
+    mask = query.mask if getattr(learner, "transductive", False) else None
+    outputs = learner.predict(adapted, query.x, **given(mask=mask))
+    return (getattr(learner, "score", None) or losses.score)(outputs, query)

@@ -1,0 +1,130 @@
+"""A run on disk: its settings, checkpoints, logs and best weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from metajax import storage
+from metajax.errors import InputError
+from metajax.types import Tree
+
+PACKAGES = ("metajax", "jax", "flax", "optax", "numpy")
+Line = dict[str, float]  # of metrics.jsonl: a step and its figures
+
+
+def versions() -> dict[str, str]:
+    return {package: version(package) for package in PACKAGES}
+
+
+class RunFolder:
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        self.record_file, self.weights_file = self.path / "run.json", self.path / "best.safetensors"
+        self.metrics_file = self.path / "metrics.jsonl"
+
+    def record(self) -> dict[str, Any]:
+        """The contents of run.json."""
+        if not self.record_file.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no {self.record_file.name}.")
+        try:
+            record = json.loads(self.record_file.read_bytes())
+            found, _ = record["format"], record["settings"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.record_file} is damaged ({error!r}).") from error
+        storage.check_format(found, self.record_file)
+        return record
+
+    def require_same(self, settings: dict[str, Any]) -> None:
+        """Refuse to continue a run under other settings."""
+        stored, settings = self.record()["settings"], json.loads(json.dumps(settings))
+        changes = [
+            f"{name} was {stored.get(name)} and is now {value}"
+            for name, value in settings.items()
+            if stored.get(name) != value
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
+                "Use the same settings to resume it, or another folder."
+            )
+
+    @contextmanager
+    def training(self, settings: dict[str, Any], steps: int) -> Iterator[None]:
+        """Create the run, or check that it is the same one, and keep other processes out of it."""
+        if self.path.exists() and not self.record_file.exists():
+            if not self.path.is_dir() or any(self.path.glob("[!.]*")):
+                raise InputError(f"{self.path} exists and is not a run folder. Choose a new or empty folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise InputError(f"Another process is training in {self.path}.") from error
+        with lock:
+            record = {"format": storage.FORMAT, "settings": settings, "versions": versions(), "steps": steps}
+            if self.has_checkpoint():
+                self.require_same(settings)
+                record = {**self.record(), "steps": max(steps, self.record()["steps"])}
+            storage.write_json(self.record_file, record)
+            yield
+
+    def has_checkpoint(self) -> bool:
+        return self.weights_file.exists() or any(path.name.isdigit() for path in self.path.glob("checkpoints/*"))
+
+    def save_checkpoint(self, step: int, tree: Tree) -> None:
+        import orbax.checkpoint as ocp  # a second to import, which a new run need not wait for
+
+        with self._checkpoints() as manager:
+            if manager.latest_step() != step:
+                manager.save(step, args=ocp.args.StandardSave(storage.to_arrays(tree)))
+
+    def restore_checkpoint(self, like: Tree) -> Tree:
+        import orbax.checkpoint as ocp
+
+        with self._checkpoints() as manager:
+            step = manager.latest_step()
+            newest = self.path / "checkpoints" / str(step)
+            if step is None:
+                raise InputError(f"{self.path} has weights but no checkpoint to resume from. Use another folder.")
+            try:
+                arrays = manager.restore(step, args=ocp.args.StandardRestore())
+            except Exception as error:  # orbax and tensorstore raise many kinds
+                raise InputError(f"{newest} is damaged. Move it away to resume from the one before.") from error
+        return storage.from_arrays(arrays, like, newest)
+
+    def history(self) -> list[Line]:
+        """The logged lines, but for one that a kill cut short."""
+        text = self.metrics_file.read_text(encoding="utf-8") if self.metrics_file.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def rewrite_history(self, lines: list[Line]) -> None:
+        with storage.replacing(self.metrics_file) as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+
+    @contextmanager
+    def logging(self, first_step: int) -> Iterator[Any]:
+        """A function that appends one line, to metrics.jsonl and for TensorBoard."""
+        from tensorboardX import SummaryWriter
+
+        board = SummaryWriter(str(self.path.resolve() / "tensorboard"), purge_step=first_step, flush_secs=10)
+        with board, self.metrics_file.open("a", encoding="utf-8") as file:
+
+            def log(line: Line) -> None:
+                print(json.dumps(line), file=file, flush=True)
+                for name in line.keys() - {"step"}:
+                    board.add_scalar(name, line[name], line["step"])
+
+            yield log
+
+    def _checkpoints(self) -> Any:
+        import orbax.checkpoint as ocp
+
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        return ocp.CheckpointManager(self.path.resolve() / "checkpoints", options=options)
