@@ -96,10 +96,17 @@ def _conjugate_gradients(times: Callable[[Tree], Tree], target: Tree, steps: int
         residual = add_scale(residual, -size, image)
         remaining = vdot(residual, residual)
         turned = add_scale(residual, remaining / squared, direction)
-        return (add_scale(x, size, direction), residual, optax.tree.where(size > 0, turned, direction), remaining), None
+        return (
+            add_scale(x, size, direction),
+            residual,
+            optax.tree.where(size > 0, turned, direction),
+            remaining,
+        ), None
 
     total = vdot(target, target)
-    (x, _, _, remaining), _ = lax.scan(step, (optax.tree.zeros_like(target), target, target, total), length=steps)
+    (x, _, _, remaining), _ = lax.scan(
+        step, (optax.tree.zeros_like(target), target, target, total), length=steps
+    )
     # With no step taken, the first-order gradient is a better answer than none.
     x = optax.tree.where(vdot(x, x) > 0, x, target)
     return x, jnp.sqrt(remaining / jnp.maximum(total, jnp.finfo(total.dtype).tiny))

@@ -81,7 +81,12 @@ class InnerLoop:
         return Adaptation(*carry, *jax.tree.map(lambda *parts: jnp.concatenate(parts), *records))
 
     def outer_loss(
-        self, outer: Callable[[Tree], tuple[Array, Metrics]], weights: Tree, batch: Tree, key: Array, **rule: Tree
+        self,
+        outer: Callable[[Tree], tuple[Array, Metrics]],
+        weights: Tree,
+        batch: Tree,
+        key: Array,
+        **rule: Tree,
     ) -> tuple[Array, Metrics, Adaptation]:
         """`outer(adapted weights)`, whose derivative is the meta-gradient that `gradient` names."""
         adaptation = self.run(weights, batch, key, **rule)

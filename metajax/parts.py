@@ -56,7 +56,9 @@ def low_rank(rank: int, where: Selection = "all") -> Part:
         return structure.unflatten(map(factors, jax.random.split(key, len(leaves)), leaves))
 
     def merge(chosen: Tree, fast: Tree) -> Tree:
-        return jax.tree.map(lambda w, f: w if f is None else w + (f["a"] @ f["b"]).reshape(w.shape), chosen, fast)
+        return jax.tree.map(
+            lambda w, f: w if f is None else w + (f["a"] @ f["b"]).reshape(w.shape), chosen, fast
+        )
 
     return Part(where, merge, init)
 
@@ -86,7 +88,9 @@ def select(selection: Selection, weights: Tree, forward: Callable[[Tree], Any]) 
 
 def paths(tree: Tree) -> list[str]:
     """The path of each leaf, as patterns see it."""
-    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)]
+    return [
+        jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)
+    ]
 
 
 def keep(mask: Tree, weights: Tree) -> Tree:

@@ -12,7 +12,7 @@ from metajax.types import Learner, Tasks, Tree
 
 def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
     """One panel for each metric of `run.history`, with its validation scores."""
-    metrics = sorted({name.removeprefix("val_") for line in history for name in line} - {"step"})
+    metrics = sorted({name.removeprefix("val_") for line in history for name in line} - {"step", "seconds"})
     figure = Figure(figsize=(4.5 * max(1, len(metrics)), 3.2), layout="constrained")
     for column, metric in enumerate(metrics, 1):
         axes = figure.add_subplot(1, len(metrics), column, xlabel="outer step", ylabel=metric)
@@ -23,7 +23,9 @@ def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
     return figure
 
 
-def adaptation(learners: Mapping[str, Learner], params: Tree, tasks: Tasks, key: Array, panels: int = 3) -> Figure:
+def adaptation(
+    learners: Mapping[str, Learner], params: Tree, tasks: Tasks, key: Array, panels: int = 3
+) -> Figure:
     """What each learner makes of the same few episodes of a regression from one number to one."""
     figure = Figure(figsize=(4 * panels, 3.2), layout="constrained")
     for column, episode_key in enumerate(jax.random.split(key, panels), 1):

@@ -19,7 +19,9 @@ MIXED_SIZE = 84  # the side for a set whose pictures differ in size
 FIELDS = ("x", "names", "counts", "splits")
 
 
-def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]) -> tuple[Classes, np.ndarray]:
+def decoded(
+    name: str, size: int | None, records: Callable[[], Iterable[Record]]
+) -> tuple[Classes, np.ndarray]:
     """A set's classes, and the official split of each example. `size` is the side to resize pictures to."""
     folder = cache_folder() / f"arrays-{LAYOUT}" / f"{quote(name, safe='')}-{size or 'native'}"
     if not folder.exists():
@@ -30,7 +32,9 @@ def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]
     try:
         x, names, counts, splits = (np.load(folder / f"{field}.npy", mmap_mode="r") for field in FIELDS)
     except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"The cached arrays in {folder} are damaged ({error}). Delete that folder.") from error
+        raise InputError(
+            f"The cached arrays in {folder} are damaged ({error}). Delete that folder."
+        ) from error
     return Classes(x, np.array(counts), tuple(map(str, names)), np.arange(len(names))), splits
 
 
@@ -50,7 +54,9 @@ def _arrays(records: Iterable[Record], size: int | None) -> tuple[np.ndarray, ..
 
 def _resized(record: Record, size: int) -> Record:
     if record.image.ndim != 3 or record.image.dtype != np.uint8:
-        raise InputError(f"Only pictures can be resized, not {record.image.dtype} of shape {record.image.shape}.")
+        raise InputError(
+            f"Only pictures can be resized, not {record.image.dtype} of shape {record.image.shape}."
+        )
     return record._replace(image=images.resize(record.image, size))
 
 

@@ -71,7 +71,9 @@ CATALOGUE = {
         "mini-imagenet",
         _by_name(splits.MINI_IMAGENET_VAL, splits.MINI_IMAGENET_TEST),
     ),
-    "mnist": Entry("digits 0 to 4 for training and 5 to 9 for testing", "mnist", _by_name((), tuple("56789"))),
+    "mnist": Entry(
+        "digits 0 to 4 for training and 5 to 9 for testing", "mnist", _by_name((), tuple("56789"))
+    ),
 }
 
 

@@ -42,7 +42,9 @@ class Classes:
     @cached_property
     def fingerprint(self) -> str:
         """Changes if anything does that an episode could show."""
-        digest = hashlib.sha256(repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode())
+        digest = hashlib.sha256(
+            repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode()
+        )
         digest.update(np.ascontiguousarray(self.x).data)
         return digest.hexdigest()[:16]
 
@@ -107,7 +109,9 @@ def grouped(x: Any, y: Any) -> Classes:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise InputError(f"Row {np.argwhere(~np.isfinite(array))[0, 0]} of {name} is NaN or infinite.")
     names, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
-    return Classes(x[np.argsort(labels, kind="stable")], counts, tuple(map(str, names)), np.arange(len(names)))
+    return Classes(
+        x[np.argsort(labels, kind="stable")], counts, tuple(map(str, names)), np.arange(len(names))
+    )
 
 
 def held_out(classes: Classes) -> Dataset:

@@ -28,7 +28,9 @@ class Pool:
 
     @staticmethod
     def of(classes: Classes) -> "Pool":
-        return Pool(*map(jnp.asarray, (classes.x, classes.starts, classes.counts, classes.ids)), classes.rotations)
+        return Pool(
+            *map(jnp.asarray, (classes.x, classes.starts, classes.counts, classes.ids)), classes.rotations
+        )
 
     def examples(self, classes: Array, offsets: Array) -> Array:
         """Example number `offsets[i]` of class number `classes[i]`, for each `i`."""
@@ -81,7 +83,9 @@ def episodes(classes: Classes, ways: int = 5, shots: int = 1, queries: int = 1) 
     """
     require_at_least(1, ways=ways, shots=shots, queries=queries)
     if not isinstance(classes, Classes):
-        raise InputError("Episodes are drawn from one split, such as data.train, data.val, data.test or data.all.")
+        raise InputError(
+            "Episodes are drawn from one split, such as data.train, data.val, data.test or data.all."
+        )
     if len(classes) < ways:
         raise InputError(f"{ways}-way episodes need {ways} classes, but this split has {len(classes)}.")
     require_examples(classes, shots + queries, f"{shots} shots and {queries} queries")

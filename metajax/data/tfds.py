@@ -3,9 +3,9 @@
 import importlib.util
 import io
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ class _Benchmark(tfds.core.GeneratorBasedBuilder, skip_registration=True):
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[Any]]:
         records = type(self).records()
-        return {split: self._generate_examples(records, split) for split in sorted({r.split for r in records})}
+        return {
+            split: self._generate_examples(records, split) for split in sorted({r.split for r in records})
+        }
 
     def _generate_examples(self, records: list[Record], split: str) -> Iterator[Any]:
         for key, record in enumerate(records):
@@ -85,12 +87,22 @@ def stock_records(name: str) -> Iterator[Record]:
     builder = _stock_builder(name)
     features = builder.info.features
     inputs, label = (builder.info.supervised_keys or ("image", "label"))[:2]
-    labelled = isinstance(label, str) and label in features and isinstance(features[label], tfds.features.ClassLabel)
-    if not (labelled and inputs in features and isinstance(features[inputs], tfds.features.Tensor | tfds.features.Image)):
-        raise InputError(f"tfds:{name} has no image or tensor with a class label. Its features are {features}.")
+    labelled = (
+        isinstance(label, str) and label in features and isinstance(features[label], tfds.features.ClassLabel)
+    )
+    if not (
+        labelled
+        and inputs in features
+        and isinstance(features[inputs], tfds.features.Tensor | tfds.features.Image)
+    ):
+        raise InputError(
+            f"tfds:{name} has no image or tensor with a class label. Its features are {features}."
+        )
     if not builder.is_prepared():
         if importlib.util.find_spec("tensorflow") is None:
-            raise InputError(f"Preparing tfds:{name} takes TensorFlow: install metajax with its tensorflow extra.")
+            raise InputError(
+                f"Preparing tfds:{name} takes TensorFlow: install metajax with its tensorflow extra."
+            )
         _prepare(builder)
 
     # TFDS's own decoder, without TensorFlow, leaves 1-bit pictures as 0 and 1.
@@ -102,7 +114,9 @@ def stock_records(name: str) -> Iterator[Record]:
                 continue
             x = example[inputs]
             if is_image:
-                x = images.decode(io.BytesIO(x), f"tfds:{name} {split}[{index}]", features[inputs].shape[-1] == 1)
+                x = images.decode(
+                    io.BytesIO(x), f"tfds:{name} {split}[{index}]", features[inputs].shape[-1] == 1
+                )
             yield Record(str(split), features[label].int2str(int(example[label])), np.asarray(x))
 
 
@@ -118,10 +132,14 @@ def _stock_builder(name: str) -> Any:
             folder = cache_folder() / "tfds"  # that copy has no random access, so prepare another
         return tfds.builder(name, data_dir=folder, file_format="array_record")
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        raise InputError(f"tensorflow-datasets cannot build {name!r}: {str(error).splitlines()[0]}") from error
+        raise InputError(
+            f"tensorflow-datasets cannot build {name!r}: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def _prepare(builder: Any) -> None:
-    config = tfds.download.DownloadConfig(manual_dir=os.environ.get("METAJAX_ARCHIVES"), try_download_gcs=False)
+    config = tfds.download.DownloadConfig(
+        manual_dir=os.environ.get("METAJAX_ARCHIVES"), try_download_gcs=False
+    )
     with redirect_stdout(sys.stderr):  # standard output is for results
         builder.download_and_prepare(download_config=config)

@@ -63,7 +63,9 @@ def patches(x: Array, geometry: Geometry) -> Array:
 def _native(x: Array, kernel: Array, geometry: Geometry) -> Array:
     space = tuple(range(1, x.ndim - 1))
     channels_last = (0, x.ndim - 1, *space)
-    layout = lax.ConvDimensionNumbers(channels_last, (x.ndim - 1, x.ndim - 2, *range(len(space))), channels_last)
+    layout = lax.ConvDimensionNumbers(
+        channels_last, (x.ndim - 1, x.ndim - 2, *range(len(space))), channels_last
+    )
     return lax.conv_general_dilated(
         x, kernel, geometry.strides, geometry.padding, None, geometry.dilation, layout
     )
@@ -93,7 +95,8 @@ def _input(kernel: Array, g: Array, geometry: Geometry) -> Array:
         x = jax.ShapeDtypeStruct(_shape(kernel, g, "input", geometry), g.dtype)
         return jax.linear_transpose(lambda x: patches(x, geometry), x)(rows.reshape(*g.shape[:-1], -1))[0]
     padding = tuple(
-        ((taps - 1) * gap - low, (taps - 1) * gap - high) for _, taps, _, (low, high), gap in zip(*geometry, strict=True)
+        ((taps - 1) * gap - low, (taps - 1) * gap - high)
+        for _, taps, _, (low, high), gap in zip(*geometry, strict=True)
     )
     flipped = lax.optimization_barrier(jnp.flip(kernel, range(kernel.ndim - 2)).swapaxes(-1, -2))
     return _native(g, flipped, geometry._replace(padding=padding))
@@ -107,7 +110,9 @@ def _kernel(x: Array, g: Array, geometry: Geometry) -> Array:
         return rows.T @ g if rows.shape[1] < g.shape[1] else lax.optimization_barrier(g.T @ rows).T
 
     example_bytes = math.prod(geometry.output_space + geometry.window) * x.shape[-1] * x.dtype.itemsize
-    chunk = max(n for n in range(1, len(x) + 1) if n == 1 or (len(x) % n == 0 and n * example_bytes <= CHUNK_BYTES))
+    chunk = max(
+        n for n in range(1, len(x) + 1) if n == 1 or (len(x) % n == 0 and n * example_bytes <= CHUNK_BYTES)
+    )
     if chunk == len(x):
         total = product(x, g)
     else:

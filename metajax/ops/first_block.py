@@ -16,7 +16,11 @@ from metajax.ops.pool import larger
 
 
 def normalised_conv(
-    x: Array, kernel: Array, affine: Callable[[Array, Array], tuple[Array, Array]], mask: Array | None, pool: bool
+    x: Array,
+    kernel: Array,
+    affine: Callable[[Array, Array], tuple[Array, Array]],
+    mask: Array | None,
+    pool: bool,
 ) -> Array:
     """A SAME 3x3 convolution y, then y·gain + offset, then a 2x2 max-pool or else a stride of 2.
 

@@ -30,6 +30,10 @@ class Method(NamedTuple):
     fixed_ways: bool = True  # whether the model has one output for each way
 
 
-def by_kind(base: Mapping[str, Settings], everywhere: Settings | None = None, **changes: Settings) -> dict[str, Settings]:
+def by_kind(
+    base: Mapping[str, Settings], everywhere: Settings | None = None, **changes: Settings
+) -> dict[str, Settings]:
     """The `base` defaults, with some changed for every kind of data and some for one."""
-    return {kind: {**settings, **(everywhere or {}), **changes.get(kind, {})} for kind, settings in base.items()}
+    return {
+        kind: {**settings, **(everywhere or {}), **changes.get(kind, {})} for kind, settings in base.items()
+    }

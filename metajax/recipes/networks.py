@@ -17,7 +17,9 @@ def network(settings: Settings, outputs: int | None) -> Any:
     require_at_least(1, width=width)
     head = jax.nn.initializers.zeros if settings.get("zero_head") else jax.nn.initializers.glorot_uniform()
     if name == "mlp":
-        return models.MLP(outputs, (width, width), batch_norm=settings["kind"] != "regression", head_init=head)
+        return models.MLP(
+            outputs, (width, width), batch_norm=settings["kind"] != "regression", head_init=head
+        )
     if name not in NETWORKS:
         raise InputError(f"model must be one of {', '.join(NETWORKS)}, not {name!r}.")
     return models.Conv4(outputs, width, pool=name == "conv4", head_init=head)

@@ -55,7 +55,12 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
 
 def setup(settings: Settings) -> Setup:
     """The learner, tasks and optimizer of resolved settings. Mistakes surface here, before any training."""
-    method, name, ways, shots = method_named(settings["method"]), settings["data"], settings["ways"], settings["shots"]
+    method, name, ways, shots = (
+        method_named(settings["method"]),
+        settings["data"],
+        settings["ways"],
+        settings["shots"],
+    )
     sizes = settings["train_ways"], settings["train_shots"], settings["queries"]
     validates = name == SINUSOID or len(_dataset(name, settings["size"]).val) >= ways
     return Setup(
@@ -71,10 +76,14 @@ def setup(settings: Settings) -> Setup:
     )
 
 
-def tasks(settings: Settings, name: str, split: str, ways: int, shots: int, queries: int | None = None) -> Tasks:
+def tasks(
+    settings: Settings, name: str, split: str, ways: int, shots: int, queries: int | None = None
+) -> Tasks:
     """Episodes from any data set, in the shape that the model of these settings takes."""
     if (name == SINUSOID) != (settings["kind"] == REGRESSION):
-        raise InputError(f"A model for {settings['data']} cannot be used on {name}: only one is a regression.")
+        raise InputError(
+            f"A model for {settings['data']} cannot be used on {name}: only one is a regression."
+        )
     if name == SINUSOID:
         return data.sinusoids(shots, queries or REGRESSION_TEST_QUERIES)
     shape = tuple(settings["example_shape"])

@@ -43,7 +43,9 @@ class Score(NamedTuple):
 
     def __str__(self) -> str:
         percent = self.metric == "accuracy"
-        figures = f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
+        figures = (
+            f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
+        )
         setting = "transductive" if self.transductive else "inductive"
         return f"{self.metric} {figures} ({len(self.values)} episodes, {setting})"
 
@@ -65,7 +67,12 @@ def evaluate(
 
 
 def evaluator(
-    learner: Learner, tasks: Tasks, episodes: int, key: Array, devices: Devices = None, micro_batch: int | None = None
+    learner: Learner,
+    tasks: Tasks,
+    episodes: int,
+    key: Array,
+    devices: Devices = None,
+    micro_batch: int | None = None,
 ) -> Callable[[Tree, Tree], Score]:
     """`evaluate` as a function of `(params, state)` that compiles once."""
     require_at_least(1, episodes=episodes)
@@ -84,7 +91,9 @@ def evaluator(
 
     def score(params: Tree, state: Tree = None) -> Score:
         if state is None and getattr(learner, "adapts_with_state", False):
-            raise InputError("This learner adapts with state that it gathered in training: pass state=run.state.")
+            raise InputError(
+                "This learner adapts with state that it gathered in training: pass state=run.state."
+            )
         arguments = plan(chunk, None, devices).replicate((params, state, source, key))
         results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
         metric = "accuracy" if "accuracy" in results[0] else next(iter(results[0]))
@@ -99,7 +108,9 @@ def evaluator(
     return score
 
 
-def score_episode(learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None) -> Metrics:
+def score_episode(
+    learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None
+) -> Metrics:
     support, query, _ = batches.checked_episode(episode)
     adapted = learner.adapt(params, support, key, **given(state=state))
     mask = query.mask if getattr(learner, "transductive", False) else None

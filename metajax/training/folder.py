@@ -74,7 +74,9 @@ class RunFolder:
             yield
 
     def has_checkpoint(self) -> bool:
-        return self.weights_file.exists() or any(path.name.isdigit() for path in self.path.glob("checkpoints/*"))
+        return self.weights_file.exists() or any(
+            path.name.isdigit() for path in self.path.glob("checkpoints/*")
+        )
 
     def save_checkpoint(self, step: int, tree: Tree) -> None:
         import orbax.checkpoint as ocp  # a second to import, which a new run need not wait for
@@ -90,11 +92,15 @@ class RunFolder:
             step = manager.latest_step()
             newest = self.path / "checkpoints" / str(step)
             if step is None:
-                raise InputError(f"{self.path} has weights but no checkpoint to resume from. Use another folder.")
+                raise InputError(
+                    f"{self.path} has weights but no checkpoint to resume from. Use another folder."
+                )
             try:
                 arrays = manager.restore(step, args=ocp.args.StandardRestore())
             except Exception as error:  # orbax and tensorstore raise many kinds
-                raise InputError(f"{newest} is damaged. Move it away to resume from the one before.") from error
+                raise InputError(
+                    f"{newest} is damaged. Move it away to resume from the one before."
+                ) from error
         return storage.from_arrays(arrays, like, newest)
 
     def history(self) -> list[Line]:

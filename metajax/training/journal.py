@@ -62,7 +62,9 @@ class Journal:
                 self._began -= float(stored["seconds"])
                 print(f"resuming from step {progress.step}", file=sys.stderr)
             step = int(progress.step)
-            self.history = [line for line in self.folder.history() if line["step"] <= step and self._scheduled(line)]
+            self.history = [
+                line for line in self.folder.history() if line["step"] <= step and self._scheduled(line)
+            ]
             self.folder.rewrite_history(self.history)
             with self.folder.logging(step + 1) as self._write:
                 yield progress
@@ -118,7 +120,9 @@ class Journal:
 
     def _export(self, best: Best) -> None:
         if self.folder:
-            storage.save(self.folder.weights_file, {"params": best.params, "state": best.state}, step=int(best.step))
+            storage.save(
+                self.folder.weights_file, {"params": best.params, "state": best.state}, step=int(best.step)
+            )
 
     def _better(self, progress: Progress) -> Best:
         if self._validate is None:
@@ -132,7 +136,8 @@ class Journal:
     def _log_totals(self, progress: Progress) -> None:
         step = int(progress.step)
         count = (step - 1) % self._log_every + 1
-        self._log({"step": step, **{k: float(v) / count for k, v in jax.device_get(progress.totals).items()}})
+        means = {name: float(total) / count for name, total in jax.device_get(progress.totals).items()}
+        self._log({"step": step, **means, "seconds": round(self.seconds, 3)})
 
     def _log(self, line: Line) -> None:
         self.history.append(line)

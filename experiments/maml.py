@@ -1,0 +1,80 @@
+"""Finn, Abbeel and Levine 2017, "Model-Agnostic Meta-Learning for Fast Adaptation of Deep Networks".
+
+The authors' classification loss is `ways` times the mean cross-entropy, so their inner rates are multiplied
+by `ways` here. Their batch norm is transductive, and has a shift that is meta-learned but not adapted.
+"""
+
+from functools import partial
+
+import jax
+import optax
+
+import metajax as mj
+from metajax.experiments import Row, main
+
+SMALL = jax.nn.initializers.truncated_normal(0.01)
+NORM = {"norm_scale": False, "epsilon": 1e-3}
+OMNIGLOT_DEVIATIONS = ("another random split of the characters", "anti-aliased images")
+
+
+def outside_the_norm(path):
+    return "norm" not in path and "shift" not in path
+
+
+def sinusoid(trial, test_steps):
+    learner = partial(mj.maml, mj.models.MLP(kernel_init=SMALL), mj.losses.mse, optax.sgd(0.01), steps=1)
+    setup = mj.Setup(learner(), mj.data.sinusoids(10, 10), optax.adam(1e-3), 70_000, tasks_per_step=25)
+    run = trial.train("sinusoid", setup, log_every=500)
+    return trial.test(learner(test_steps=test_steps), run, mj.data.sinusoids(5, 100), episodes=10_000)
+
+
+def classify(trial, name, learner, data, ways, shots, queries, tasks_per_step, optimizer):
+    tasks = mj.data.episodes(data.train, ways, shots, queries)
+    validation, test = (mj.data.episodes(split, ways, shots, shots) for split in (data.val, data.test))
+    run = trial.train(name, mj.Setup(learner, tasks, optimizer, 60_000, tasks_per_step, validation))
+    return trial.test(learner, run, test)
+
+
+def omniglot(trial, name, method, ways, shots, conv=True):
+    if conv:
+        head = jax.nn.initializers.normal(1.0)
+        model = mj.models.Conv4(ways, 64, pool=False, spatial_mean=True, head_init=head, **NORM)
+    else:
+        model = mj.models.MLP(ways, (256, 128, 64, 64), batch_norm=True, kernel_init=SMALL, **NORM)
+    rate, steps, test_steps, tasks_per_step = (0.4, 1, 3, 32) if ways == 5 else (0.1, 5, 5, 16)
+    options = {"steps": steps, "test_steps": test_steps, "adapt": outside_the_norm, "norm": "transductive"}
+    learner = method(model, inner=optax.sgd(rate * ways), **options)
+    data = mj.data.load("omniglot-shuffled")
+    return classify(trial, name, learner, data, ways, shots, shots, tasks_per_step, optax.adam(1e-3))
+
+
+def mini_imagenet(trial, name, method, shots):
+    options = {"steps": 5, "test_steps": 10, "adapt": outside_the_norm, "norm": "transductive"}
+    learner = method(mj.models.Conv4(5, 32, **NORM), inner=optax.sgd(0.01 * 5), **options)
+    # The authors clip each entry at 10, on a loss that is summed over 75 queries and divided by the shots.
+    optimizer = optax.chain(optax.clip(10 * shots / 75), optax.adam(1e-3))
+    data = mj.data.load("mini-imagenet")
+    return classify(trial, name, learner, data, 5, shots, 15, 4 if shots == 1 else 2, optimizer)
+
+
+ROWS = {
+    f"sinusoid-5s-{steps}step": Row(partial(sinusoid, test_steps=steps), published, 70_000)
+    for steps, published in {1: 0.67, 5: 0.38, 10: 0.35}.items()
+}
+# The first-order Omniglot figures are from the Reptile paper, whose authors ran MAML's code.
+for suffix, method, conv, figures in [
+    ("", mj.maml, True, [98.7, 99.9, 95.8, 98.9]),
+    ("-first-order", mj.fomaml, True, [98.3, 99.2, 89.4, 97.9]),
+    ("-no-conv", mj.maml, False, [89.7, 97.5]),
+]:
+    for (ways, shots), published in zip([(5, 1), (5, 5), (20, 1), (20, 5)], figures, strict=False):
+        name = f"omniglot-{ways}w{shots}s{suffix}"
+        measure = partial(omniglot, name=name, method=method, ways=ways, shots=shots, conv=conv)
+        ROWS[name] = Row(measure, published, 60_000, OMNIGLOT_DEVIATIONS)
+for suffix, method, figures in [("", mj.maml, [48.70, 63.11]), ("-first-order", mj.fomaml, [48.07, 63.15])]:
+    for shots, published in zip([1, 5], figures, strict=True):
+        name = f"mini-5w{shots}s{suffix}"
+        ROWS[name] = Row(partial(mini_imagenet, name=name, method=method, shots=shots), published, 60_000)
+
+if __name__ == "__main__":
+    main(__file__, ROWS)

@@ -1,0 +1,141 @@
+"""Reproducing a paper: its rows, the files that hold their results, and the command of its script."""
+
+import json
+import platform
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import jax
+
+from metajax import storage
+from metajax.console import program
+from metajax.training.evaluate import Score, evaluate
+from metajax.training.folder import versions
+from metajax.training.setup import Setup
+from metajax.training.train import Run
+from metajax.types import Learner, Tasks
+
+TEST_SEED = 2017
+
+
+class Trial(NamedTuple):
+    """What a row runs with: the script's options, and a record of the training that it does."""
+
+    runs: Path
+    steps: int | None
+    max_minutes: float | None
+    episodes: int | None
+    seed: int
+    trained: list[Run]
+
+    def train(self, name: str, setup: Setup, **options: Any) -> Run:
+        """Train, or resume, the model of that name. Rows that use one name share a model."""
+        folder = self.runs / f"{name}-seed{self.seed}"
+        setup = setup._replace(steps=self.steps or setup.steps, key=jax.random.key(self.seed))
+        self.trained.append(setup.train(folder=folder, max_minutes=self.max_minutes, **options))
+        return self.trained[-1]
+
+    def test(self, learner: Learner, run: Run | None, tasks: Tasks, episodes: int = 1_000) -> Score:
+        """The score on test episodes that are the same for every learner. One without weights has no `run`."""
+        params, state = (run.params, run.state) if run else (None, None)
+        return evaluate(
+            learner, params, tasks, self.episodes or episodes, jax.random.key(TEST_SEED), state=state
+        )
+
+
+class Row(NamedTuple):
+    """One number of a paper. `published` accuracies are in percent."""
+
+    measure: Callable[[Trial], Score]
+    published: float | None = None
+    paper_steps: int | None = None
+    deviations: Sequence[str] = ()
+
+
+def measure(row: Row, trial: Trial) -> dict[str, Any]:
+    """Run a row, and return the contents of its results file."""
+    began = time.monotonic()
+    score = row.measure(trial)
+    unit = 100 if score.metric == "accuracy" else 1
+    return {
+        "metric": score.metric,
+        "published": row.published,
+        "measured": round(unit * score.mean, 4),
+        "ci95": round(unit * score.ci95, 4),
+        "episodes": len(score.values),
+        "transductive": score.transductive,
+        "steps": sum(run.step for run in trial.trained),
+        "paper_steps": row.paper_steps,
+        "seed": trial.seed,
+        "hardware": hardware(),
+        "versions": versions(),
+        # A resumed run also counts its earlier sittings.
+        "wall_seconds": round(max(time.monotonic() - began, sum(run.seconds for run in trial.trained)), 1),
+        "deviations": list(row.deviations),
+    }
+
+
+def table(rows: Mapping[str, Row], results: Path) -> str:
+    """Markdown: each row's published number beside what its results file holds."""
+    lines = [
+        "| row | published | measured | queries | steps | minutes | hardware | deviations |",
+        "|" + " --- |" * 8,
+    ]
+    for name, row in rows.items():
+        cells, file = ["not run", "", "", "", "", ""], results / f"{name}.json"
+        if file.exists():
+            result = json.loads(file.read_bytes())
+            metric, digits = ("%", 2) if result["metric"] == "accuracy" else (f" {result['metric']}", 3)
+            cells = [
+                f"{result['measured']:.{digits}f} ± {result['ci95']:.{digits}f}{metric}",
+                "transductive" if result["transductive"] else "inductive",
+                f"{result['steps']:,}" + (f" of {row.paper_steps:,}" if row.paper_steps else ""),
+                f"{result['wall_seconds'] / 60:.1f}",
+                result["hardware"],
+                "; ".join(result["deviations"]),
+            ]
+        lines.append("| " + " | ".join([name, str(row.published or ""), *cells]) + " |")
+    return "\n".join(lines)
+
+
+def hardware() -> str:
+    device = jax.devices()[0]
+    kind = f"{platform.machine()} CPU core" if device.platform == "cpu" else device.device_kind
+    return f"{jax.device_count()} x {kind}"
+
+
+def main(script: str, rows: Mapping[str, Row]) -> None:
+    """The command line of the experiment script at the path `script`."""
+    paper, count = Path(script).stem, click.IntRange(min=1)
+
+    @click.command(help="Run the named rows, then print the table. With no names, only print it.")
+    @click.argument("names", nargs=-1, metavar="[ROW]...", type=click.Choice([*rows, "all"]))
+    @click.option("--steps", type=count, help="Outer steps, in place of the row's schedule.")
+    @click.option("--max-minutes", type=click.FloatRange(min=0), help="Training time for each model.")
+    @click.option("--episodes", type=count, help="Test episodes, in place of the row's.")
+    @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
+    @click.option("--runs", type=Path, default=Path("runs"), help="Where models are kept and resumed.")
+    @click.option("--results", type=Path, default=Path(script).parent / "results", help="Where results go.")
+    def command(names: tuple[str, ...], runs: Path, results: Path, **options: Any) -> None:
+        with program():
+            for name in rows if "all" in names else names:
+                click.echo(f"{paper} {name}", err=True)
+                result = measure(rows[name], Trial(runs / paper, trained=[], **options))
+                _keep(result, results / paper / f"{name}.json")
+        click.echo(table(rows, results / paper))
+
+    command()
+
+
+def _keep(result: dict[str, Any], file: Path) -> None:
+    """A quick trial must not replace hours of work."""
+    earlier = json.loads(file.read_bytes()) if file.exists() else result
+    if any(result[effort] < earlier[effort] for effort in ("steps", "episodes")):
+        click.echo(f"{result['metric']} {result['measured']} after {result['steps']} steps. {file} holds a longer "
+                   "run and is kept; delete it, or pass --results, to record this one.")  # fmt: skip
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_json(file, result)

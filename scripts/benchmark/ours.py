@@ -1,0 +1,72 @@
+"""metajax's side, on the public API. Each entry returns a function to time, and how many steps it takes."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from workloads import CONVOLUTIONAL, RATE, SINUSOID_POINTS, SINUSOID_TASKS, Workload
+
+import metajax as mj
+
+mj.use_all_cores()
+
+
+class StockConv4(nn.Module):
+    """The network as a user would write it."""
+
+    shape: Workload
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        for _ in range(4):
+            x = nn.Conv(self.shape.filters, (3, 3), 1 if self.shape.pooled else 2, use_bias=False)(x)
+            x = nn.relu(nn.BatchNorm(use_running_average=not train)(x))
+            x = nn.max_pool(x, (2, 2), (2, 2)) if self.shape.pooled else x
+        return nn.Dense(self.shape.ways)(x.reshape(len(x), -1) if self.shape.pooled else x.mean((1, 2)))
+
+
+def learner_for(w):
+    outputs = None if w.method == "protonet" else w.ways
+    model = (
+        StockConv4(w) if w.stock else mj.models.Conv4(outputs, w.filters, w.pooled, spatial_mean=not w.pooled)
+    )
+    options = {} if w.method == "protonet" else {"inner": optax.sgd(RATE), "steps": w.steps}
+    return getattr(mj, w.method)(model, norm="transductive", **options)
+
+
+def convolutional(w):
+    def batch(seed, each):
+        x = jax.random.normal(jax.random.key(seed), (w.tasks, w.ways * each, w.size, w.size, w.channels))
+        return mj.Batch(x, jnp.tile(jnp.arange(w.ways), (w.tasks, each)))
+
+    learner, key = learner_for(w), jax.random.key(0)
+    episodes = mj.Episode(batch(1, w.shots), batch(2, w.queries))
+    params = jax.jit(learner.init)(key, jax.tree.map(lambda a: a[0], episodes))
+    gradient = jax.jit(mj.meta_grad(learner))
+    return lambda: jax.block_until_ready(gradient(params, episodes, key)), 1
+
+
+def sinusoid(steps=100):
+    learner = mj.maml(mj.models.MLP(), mj.losses.mse, optax.sgd(RATE))
+    tasks, optimizer = mj.data.sinusoids(SINUSOID_POINTS, SINUSOID_POINTS), optax.adam(1e-3)
+
+    def step(carry, key):
+        params, moments = carry
+        grads, _ = mj.meta_grad(learner)(
+            params, jax.vmap(tasks.sample)(jax.random.split(key, SINUSOID_TASKS)), key
+        )
+        updates, moments = optimizer.update(grads, moments)
+        return (optax.apply_updates(params, updates), moments), None
+
+    key = jax.random.key(0)
+    params = learner.init(key, tasks.sample(key))
+    run = jax.jit(
+        lambda params: jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(key, steps))
+    )
+    return lambda: jax.block_until_ready(run(params)), steps
+
+
+def prepare(name, variant):
+    return (
+        convolutional(CONVOLUTIONAL[name]) if name in CONVOLUTIONAL else globals()[name.replace("-", "_")]()
+    )

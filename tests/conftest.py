@@ -1,0 +1,41 @@
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+if "METAJAX_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["METAJAX_CACHE"] = _cache.name
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+def _folder_from(variable, reason):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs {reason}: set {variable}")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture
+def archives():
+    return _folder_from("METAJAX_ARCHIVES", "the official archives of the real data sets")
+
+
+@pytest.fixture
+def published_splits():
+    return _folder_from(
+        "METAJAX_TEST_SPLITS", "the published lists of classes, as DATASET/splits/NAME/PART.txt"
+    )

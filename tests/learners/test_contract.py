@@ -1,0 +1,140 @@
+"""What holds for every learner. A new method adds one line to LEARNERS."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import metajax as mj
+from tests.helpers import (
+    KEY,
+    assert_close,
+    assert_identical,
+    assert_matches_finite_differences,
+    blobs,
+    distance,
+    padded,
+    random_episode,
+    smooth_net,
+    stack,
+)
+
+
+class Case(NamedTuple):
+    make: object
+    exact: bool = True  # whether its meta-gradient is the derivative of its loss
+    optimizer: object = optax.adam(1e-2)
+
+
+NET, EMBEDDING = smooth_net(batch_norm=True), smooth_net(None, batch_norm=True)
+SGD = optax.sgd(0.5)
+LEARNERS = {
+    "maml": Case(lambda: mj.maml(NET, inner=SGD, steps=2)),
+    "maml, mini-batches": Case(
+        lambda: mj.maml(NET, inner=optax.sgd(0.3, momentum=0.5), steps=3, batch_size=4)
+    ),
+    "maml, running": Case(lambda: mj.maml(NET, inner=SGD, steps=2, norm="running")),
+    "maml, transductive": Case(lambda: mj.maml(NET, inner=SGD, steps=2, norm="transductive")),
+    "fomaml": Case(lambda: mj.fomaml(NET, inner=SGD, steps=2), exact=False),
+    "reptile": Case(
+        lambda: mj.reptile(
+            NET, inner=optax.adam(0.03, b1=0.0), steps=8, batch_size=4, carry_inner_state=True
+        ),
+        exact=False,
+        optimizer=optax.sgd(0.5),
+    ),
+    "meta-sgd": Case(lambda: mj.meta_sgd(NET, rate=0.5)),
+    "anil": Case(lambda: mj.anil(NET, inner=SGD, steps=3)),
+    "boil": Case(lambda: mj.boil(NET, inner=SGD, steps=3)),
+    "low-rank": Case(lambda: mj.maml(NET, inner=SGD, steps=3, adapt=mj.parts.low_rank(2))),
+    "maml-plus-plus": Case(lambda: mj.maml_plus_plus(NET, rate=0.5, steps=2, anneal_steps=50)),
+    "imaml": Case(lambda: mj.imaml(NET, inner=optax.sgd(0.3), steps=8, proximal=1.0), exact=False),
+}
+
+pytestmark = pytest.mark.parametrize("name", LEARNERS)
+
+
+class Built(NamedTuple):
+    learner: mj.Learner
+    params: object
+    gradient: object  # (episode, key) -> (grads, aux)
+    predict: object  # (support, x) -> outputs
+
+
+@functools.cache
+def built(name):
+    learner = LEARNERS[name].make()
+    params = jax.jit(learner.init)(KEY, random_episode())
+    gradient = jax.jit(lambda episode, key: jax.grad(learner.loss, has_aux=True)(params, episode, key))
+    predict = jax.jit(lambda support, x: learner.predict(learner.adapt(params, support, KEY), x))
+    return Built(learner, params, gradient, predict)
+
+
+def test_the_meta_gradient_is_finite_and_replays(name):
+    _, params, gradient, _ = built(name)
+    grads, aux = gradient(random_episode(), KEY)
+    assert jax.tree.map(jnp.shape, grads) == jax.tree.map(jnp.shape, params)
+    assert 0 < optax.tree.norm(grads) < np.inf
+    assert 0 <= aux.metrics["accuracy"] <= 1
+    assert_identical(gradient(random_episode(), KEY), (grads, aux))
+
+
+def test_an_exact_meta_gradient_matches_finite_differences_and_no_other_does(name, float64):
+    if LEARNERS[name].exact:
+        assert_matches_finite_differences(LEARNERS[name].make(), random_episode())
+    else:
+        with pytest.raises(AssertionError, match="Not equal"):
+            assert_matches_finite_differences(LEARNERS[name].make(), random_episode())
+
+
+def test_queries_inform_each_other_only_if_transductive(name):
+    learner, _, _, predict = built(name)
+    support, query, _ = random_episode()
+    together = predict(support, query.x)
+    assert_close(predict(support, query.x[::-1]), together[::-1], atol=1e-4)
+    among_others = predict(support, query.x.at[1:].multiply(-3))[0]
+    if learner.transductive:
+        assert distance(among_others, together[0]) > 1e-3
+    else:
+        assert_close((among_others, predict(support, query.x[:1])[0]), (together[0],) * 2, atol=1e-4)
+
+
+def test_padding_changes_nothing(name):
+    _, _, gradient, predict = built(name)
+    support, query, _ = episode = random_episode()
+    assert_close(
+        gradient(mj.Episode(padded(support), padded(query)), KEY), gradient(episode, KEY), 1e-3, 1e-4
+    )
+    assert_close(predict(padded(support), query.x), predict(support, query.x), atol=1e-4)
+
+
+def test_an_absent_class_has_probability_zero(name):
+    support, query, _ = random_episode()
+    outputs = built(name).predict(support._replace(mask=support.y != 1), query.x)
+    assert_identical(jax.nn.softmax(outputs)[:, 1], jnp.zeros(len(query.x)))
+
+
+def test_devices_and_micro_batches_agree_with_a_plain_loop(name):
+    learner, params, gradient, _ = built(name)
+    episodes = [random_episode(seed=seed) for seed in range(5)]
+    each = [gradient(episode, jax.random.fold_in(KEY, i)) for i, episode in enumerate(episodes)]
+    expected, expected_aux = jax.tree.map(lambda a: a.mean(0), stack(each))
+    for layout in ({"devices": 1, "micro_batch": 2}, {"devices": min(4, jax.device_count())}):
+        grads, aux = mj.meta_grad(learner, **layout)(params, stack(episodes), KEY)
+        assert_close((grads, aux.state), (expected, expected_aux.state), 1e-3, 1e-4)
+        assert_close(aux.metrics["accuracy"], expected_aux.metrics["accuracy"])
+
+
+def test_learns_and_evaluation_leaves_no_trace(name):
+    learner, data = built(name).learner, blobs(classes=100)
+    train, test = (mj.data.episodes(split, 3, 2, 4) for split in (data.train, data.test))
+    run = mj.train(learner, train, LEARNERS[name].optimizer, steps=400, tasks_per_step=8, devices=1)
+    before = jax.tree.map(np.array, (run.params, run.state))
+    score = mj.evaluate(learner, run.params, test, episodes=200, state=run.state, devices=1)
+    assert score.mean > 0.6  # chance is 1/3, and the nearest centroid of the raw features 0.46
+    assert score.transductive == learner.transductive
+    assert_identical((run.params, run.state), before)

@@ -1,0 +1,139 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from click.testing import CliRunner
+
+import metajax as mj
+from metajax import storage
+from metajax.cli import main
+from tests.helpers import assert_identical, python
+
+SMALL = "--set width=8 --set tasks_per_step=4 --set validation_episodes=8"
+
+
+def metajax(command):
+    return CliRunner().invoke(main, command, catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def no_compilation_cache(monkeypatch):
+    """Or the commands would switch it on for the rest of the test process."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
+
+
+@pytest.fixture(scope="module")
+def glyph_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    python(
+        "-m",
+        "metajax",
+        *f"train --method maml --data glyphs --ways 4 --steps 150 {SMALL} --out {folder}".split(),
+    )
+    return folder
+
+
+def test_train_then_eval(glyph_run):
+    first, again, other = (
+        json.loads(metajax(f"eval {glyph_run} --episodes 100 --json {seed}").stdout)
+        for seed in ("", "", "--seed 1")
+    )
+    assert first == again != other
+    assert first.keys() == {"accuracy", "ci95", "episodes", "transductive"}
+    assert (first["episodes"], first["transductive"]) == (100, False)
+    assert 0.5 < first["accuracy"] <= 1
+    easier = json.loads(metajax(f"eval {glyph_run} --episodes 100 --ways 2 --shots 5 --json").stdout)
+    assert easier["accuracy"] > first["accuracy"]
+    record = json.loads((glyph_run / "run.json").read_text())
+    assert (record["format"], record["settings"]["ways"]) == (1, 4)
+    assert record["settings"]["training_data"][0] == mj.data.load("glyphs").train.fingerprint
+    assert "jax" in record["versions"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train --method mmal --data glyphs --out {new}", "no method 'mmal'"),
+        ("train --method maml --data glyph --out {new}", "no data set 'glyph'"),
+        ("train --out {new}", "needs a method"),
+        ("train --method maml --data glyphs --shots 20 --out {new}", "has 20 examples"),
+        ("train --method maml --data glyphs --ways 500 --out {new}", "need 500 classes"),
+        ("train --method maml --data glyphs --norm batch --out {new}", "norm must be"),
+        ("train --method maml --data glyphs --set widht=3 --out {new}", "no setting 'widht'"),
+        ("train --method maml --data glyphs --set width=1.5 --out {new}", "whole number"),
+        ("train --method maml --data glyphs --set model=vit --out {new}", "model must be"),
+        ("train --method maml --data sinusoid --set model=conv4 --out {new}", "Conv4 takes"),
+        ("train --method maml --data glyphs --ways 5 --out {run}", "ways"),
+        ("train --seed 3 --out {run}", "seed was 0 and is now 3"),
+        ("train --method reptile --out {run}", "method was maml"),
+        ("eval {new}", "not a run folder"),
+        ("eval {run} --ways 9", "4 outputs"),
+        ("eval {run} --data sinusoid", "regression"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing_behind(glyph_run, tmp_path, command, message):
+    result = metajax(command.format(new=tmp_path / "new", run=glyph_run))
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+    assert not (tmp_path / "new").exists()
+
+
+def test_divergence_can_be_mended_in_the_same_folder(tmp_path):
+    command = f"train --method maml --data sinusoid --steps 3 --out {tmp_path} --set inner_steps=9 --set inner_rate="
+    assert "lower its rate" in metajax(command + "1000").stderr
+    assert metajax(command + "0.001").exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "run.json"])
+def test_a_damaged_file_is_named(glyph_run, tmp_path, name):
+    file = shutil.copytree(glyph_run, tmp_path / "run") / name
+    file.write_bytes(file.read_bytes()[:100])
+    assert name in metajax(f"eval {file.parent}").stderr
+
+
+def test_list():
+    assert {"maml", "meta-sgd", "omniglot", "sinusoid", "tfds:NAME"} <= set(metajax("list").stdout.split())
+    assert "inner_rate" in metajax("list maml").stdout
+
+
+def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+    def command(name, steps):
+        options = f"--method meta-sgd --data sinusoid --set validation_episodes=8 --steps {steps}"
+        return ["-m", "metajax", "train", *options.split(), "--out", str(tmp_path / name)]
+
+    log, logged = tmp_path / "broken" / "metrics.jsonl", 0
+    for sent in (signal.SIGTERM, signal.SIGKILL):
+        with subprocess.Popen([sys.executable, *command("broken", 10**7)]) as process:
+            while not log.exists() or log.stat().st_size < logged + 500:
+                assert process.poll() is None
+                time.sleep(0.02)
+            process.send_signal(sent)
+        assert process.returncode == -sent
+        logged = log.stat().st_size
+    saved = max(int(path.name) for path in (tmp_path / "broken" / "checkpoints").iterdir())
+
+    assert f"resuming from step {saved}" in python(*command("broken", saved + 700)).stderr
+    python(*command("unbroken", saved + 700))
+    assert_identical(*(storage.load(tmp_path / name / "best.safetensors") for name in ("broken", "unbroken")))
+    broken, unbroken = (
+        [
+            {**json.loads(line), "seconds": 0}
+            for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()
+        ]
+        for name in ("broken", "unbroken")
+    )
+    assert broken == unbroken
+
+
+@pytest.mark.parametrize("method", mj.recipes.METHODS)
+def test_every_method_trains_and_reopens(method, tmp_path):
+    regresses = "regression" in mj.recipes.METHODS[method].defaults
+    options = {"steps": 2, "tasks_per_step": 2, "validation_episodes": 2, "width": 8}
+    run = mj.recipes.train(tmp_path, method, "sinusoid" if regresses else "glyphs", **options)
+    trained = mj.recipes.open_run(tmp_path)
+    assert_identical((trained.params, trained.state), (run.params, run.state))

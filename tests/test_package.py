@@ -1,0 +1,90 @@
+import ast
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import metajax as mj
+from metajax import storage
+from tests.helpers import KEY, assert_close, assert_identical, python
+
+SOURCE = Path(mj.__file__).parent
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    {"errors", "types"},
+    {"batches", "losses", "tracing", "ops"},
+    {"gradients", "rules", "parts", "inner_loop", "models", "data", "storage"},
+    {"learners"},
+    {"training", "plots"},
+    {"recipes", "console", "experiments"},
+    {"cli", "__main__", "__init__"},
+]
+
+
+def test_imports_run_one_way():
+    layer = {name: level for level, names in enumerate(LAYERS) for name in names}
+    for file in SOURCE.rglob("*.py"):
+        own = file.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("metajax"):
+                for alias in node.names:
+                    other = f"{node.module}.{alias.name}".split(".")[1]
+                    assert layer[other] <= layer[own], f"{file} imports {other}"
+
+
+def test_importing_starts_no_backend_and_changes_no_setting():
+    script = """
+import sys, jax, optax
+before = dict(jax.config.values)
+import metajax as mj
+mj.maml, mj.train, mj.evaluate, mj.meta_grad, mj.data.load, mj.data.episodes
+assert not {"flax", "tensorflow_datasets", "tensorflow"} & set(sys.modules)
+[getattr(mj, name) for name in mj.__all__], mj.models.Conv4
+assert {name: jax.config.values[name] for name in before} == before
+mj.use_all_cores()  # which fails once a backend has started
+"""
+    python("-c", script)
+
+
+def test_help_needs_no_jax():
+    python("-c", "import sys, metajax.cli; assert 'jax' not in sys.modules")
+
+
+def test_the_inner_loop_needs_no_labels():
+    loop = mj.InnerLoop(lambda w, batch, key: (w - 3) ** 2, optax.sgd(0.25), steps=2)
+    end = loop.run(1.0, None, KEY)
+    assert_close((end.weights, end.losses), (2.5, np.array([4.0, 1.0])))
+
+
+def test_a_rule_can_read_the_loss():
+    def polyak(params, state, weights, grads, loss):
+        return weights - loss / grads**2 * grads, state
+
+    for inner in (mj.Rule(lambda params, weights: (), polyak), optax.polyak_sgd()):
+        assert_close(
+            mj.InnerLoop(lambda w, batch, key: w**2, inner, steps=3).run(8.0, None, KEY).weights, 1.0
+        )
+
+
+def test_stored_trees_come_back_whole(tmp_path):
+    tree = {
+        "turned": np.arange(6.0).reshape(2, 3).T,
+        "half": jnp.ones(2, jnp.bfloat16),
+        "count": np.int32(3),
+        "none": np.ones(0),
+    }
+    storage.save(tmp_path / "file", {**tree, "key": KEY}, note="é")
+    arrays, details = storage.load(tmp_path / "file")
+    back = storage.from_arrays(arrays, {**tree, "key": KEY}, tmp_path)
+    assert back.pop("key") == KEY
+    assert back["half"].dtype == jnp.bfloat16
+    assert_identical(*(optax.tree.cast(each, np.float32) for each in (back, tree)))
+    assert details == {"format": 1, "note": "é"}
+
+
+def test_a_later_format_is_refused(tmp_path):
+    storage.save(tmp_path / "file", {"a": np.ones(1)}, format=storage.FORMAT + 1)
+    with pytest.raises(mj.InputError, match="Upgrade"):
+        storage.load(tmp_path / "file")

@@ -1,0 +1,43 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import metajax as mj
+from tests.helpers import KEY, assert_close, blobs, smooth_net
+
+TASKS = mj.data.episodes(blobs().test, ways=3, shots=2, queries=3)
+
+
+def answering(predict):
+    return mj.Learner(None, lambda params, support, key: support, predict, None)
+
+
+def test_episode_i_depends_only_on_the_key_and_i():
+    learner = mj.maml(smooth_net(batch_norm=True))
+    params = learner.init(KEY, TASKS.sample(KEY))
+    many = mj.evaluate(learner, params, TASKS, 205, KEY).values
+    assert len(many) == 205
+    assert_close(mj.evaluate(learner, params, TASKS, 7, KEY, devices=1, micro_batch=1).values, many[:7])
+    assert (mj.evaluate(learner, params, TASKS, 7, jax.random.key(1), devices=1).values != many[:7]).any()
+
+
+def test_the_mean_and_interval_of_a_known_distribution():
+    score = mj.evaluate(answering(lambda _, x: 0 * x), None, mj.data.sinusoids(1, 200), 2_000)
+    amplitudes = np.linspace(0.1, 5, 10_000)
+    assert score.metric == "mse"
+    assert abs(score.mean - np.mean(amplitudes**2 / 2)) < 2 * score.ci95
+    assert score.ci95 == pytest.approx(1.96 * np.std(amplitudes**2 / 2) / np.sqrt(2_000), rel=0.05)
+
+
+@pytest.mark.parametrize("labels", [jnp.arange(9) // 3, jnp.arange(9) % 3])
+def test_position_does_not_reveal_the_label(labels):
+    score = mj.evaluate(answering(lambda _, x: jax.nn.one_hot(labels, 3)), None, TASKS, 2_000)
+    assert abs(score.mean - 1 / 3) < 2 * score.ci95
+
+
+def test_nan_is_an_error_and_missing_state_too():
+    with pytest.raises(mj.DivergenceError, match="not finite in 5 of 5"):
+        mj.evaluate(answering(lambda _, x: x[:, :3] * jnp.nan), None, TASKS, 5)
+    with pytest.raises(mj.InputError, match=r"state=run\.state"):
+        mj.evaluate(mj.maml(smooth_net(), norm="running"), None, TASKS)
