@@ -49,6 +49,15 @@ def checked_episode(episode: Episode) -> Episode:
     return episode._replace(support=support, query=query)
 
 
+def concatenated(*parts: Batch) -> Batch:
+    """The inputs of several batches as one, without labels."""
+    x = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(part.x for part in parts))
+    if all(part.mask is None for part in parts):
+        return Batch(x, None)
+    masks = [jnp.ones(size(part), bool) if part.mask is None else part.mask for part in parts]
+    return Batch(x, None, jnp.concatenate(masks))
+
+
 def masked_mean(values: Array, mask: Array | None) -> Array:
     """The mean of one value per example, over the real examples."""
     if mask is None:

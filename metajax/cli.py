@@ -21,7 +21,7 @@ def main() -> None:
 
 @main.command()
 @click.option("--method", help="See `metajax list`.")
-@click.option("--data", help="A name from `metajax list`, or tfds:NAME.")
+@click.option("--data", help="A name from `metajax list`, tfds:NAME, or a folder of classes.")
 @click.option(
     "--out", required=True, type=Path, metavar="RUN", help="The run folder; an existing one resumes."
 )
@@ -91,6 +91,7 @@ def list_names(method: str | None) -> None:
                     "sinusoid": "regression on sine waves; no download",
                     **{name: entry.summary for name, entry in CATALOGUE.items()},
                     "tfds:NAME": "any labelled set of tensorflow-datasets",
+                    "PATH": "a folder or zip file, with a folder of pictures for each class",
                 },
             }
     formatter = click.HelpFormatter()

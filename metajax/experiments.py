@@ -30,6 +30,7 @@ class Trial(NamedTuple):
     episodes: int | None
     seed: int
     trained: list[Run]
+    notes: dict[str, Any]  # JSON values that the row adds to its results file, such as a curve
 
     def train(self, name: str, setup: Setup, **options: Any) -> Run:
         """Train, or resume, the model of that name. Rows that use one name share a model."""
@@ -39,10 +40,14 @@ class Trial(NamedTuple):
         return self.trained[-1]
 
     def test(self, learner: Learner, run: Run | None, tasks: Tasks, episodes: int = 1_000) -> Score:
-        """The score on test episodes that are the same for every learner. One without weights has no `run`."""
-        params, state = (run.params, run.state) if run else (None, None)
+        """The score on test episodes that are the same for every learner. An untrained one has no `run`."""
+        key = jax.random.key(TEST_SEED)
+        if run:
+            params, state = run.params, run.state
+        else:
+            params, state = learner.init and learner.init(key, tasks.sample(key)), None  # type: ignore[truthy-function]
         return evaluate(
-            learner, params, tasks, self.episodes or episodes, jax.random.key(TEST_SEED), state=state
+            learner, params, tasks, self.episodes or episodes, key, state=state
         )
 
 
@@ -75,6 +80,7 @@ def measure(row: Row, trial: Trial) -> dict[str, Any]:
         # A resumed run also counts its earlier sittings.
         "wall_seconds": round(max(time.monotonic() - began, sum(run.seconds for run in trial.trained)), 1),
         "deviations": list(row.deviations),
+        **trial.notes,
     }
 
 
@@ -107,8 +113,8 @@ def hardware() -> str:
     return f"{jax.device_count()} x {kind}"
 
 
-def main(script: str, rows: Mapping[str, Row]) -> None:
-    """The command line of the experiment script at the path `script`."""
+def main(script: str, rows: Mapping[str, Row], figures: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> None:
+    """The command line of the script at that path. `figures` turns results by row into figures by name."""
     paper, count = Path(script).stem, click.IntRange(min=1)
 
     @click.command(help="Run the named rows, then print the table. With no names, only print it.")
@@ -123,8 +129,12 @@ def main(script: str, rows: Mapping[str, Row]) -> None:
         with program():
             for name in rows if "all" in names else names:
                 click.echo(f"{paper} {name}", err=True)
-                result = measure(rows[name], Trial(runs / paper, trained=[], **options))
+                result = measure(rows[name], Trial(runs / paper, trained=[], notes={}, **options))
                 _keep(result, results / paper / f"{name}.json")
+            if figures and names:
+                stored = {file.stem: json.loads(file.read_bytes()) for file in (results / paper).glob("*.json")}
+                for name, figure in figures(stored).items():
+                    figure.savefig(results / paper / f"{name}.png", dpi=80)
         click.echo(table(rows, results / paper))
 
     command()

@@ -26,6 +26,12 @@ class Gradient(NamedTuple):
     estimator: Estimator | None = None
 
 
+class Evolution(NamedTuple):
+    """See `evolution`."""
+
+    sigma: float
+
+
 def unrolled(checkpoint: bool = False) -> Gradient:
     """The exact gradient. With `checkpoint`, a step stores only its weights, for a third more work."""
     return Gradient(checkpoint=checkpoint)
@@ -47,7 +53,7 @@ def reptile() -> Gradient:
 
     def estimator(query_loss: QueryLoss, _: SupportLoss, start: Tree, end: Tree) -> tuple[Array, Metrics]:
         loss, metrics = lax.stop_gradient(query_loss(end))
-        return loss + _only_derivative(optax.tree.sub(start, end), start), metrics
+        return loss + only_derivative(optax.tree.sub(start, end), start), metrics
 
     return Gradient(exact_steps=0, estimator=estimator)
 
@@ -74,12 +80,19 @@ def implicit(proximal: float = 2.0, solver_steps: int = 5) -> Gradient:
         )
         # φ solves φ = θ − ∇L_S/λ. Through ∇L_S, weights that do not adapt get their share too.
         fixed_point = optax.tree.add_scale(start, -1 / proximal, support_gradient)
-        return loss + _only_derivative(solution, fixed_point), {**metrics, "solver_residual": residual}
+        return loss + only_derivative(solution, fixed_point), {**metrics, "solver_residual": residual}
 
     return Gradient(exact_steps=0, proximal=proximal, estimator=estimator)
 
 
-def _only_derivative(cotangent: Tree, value: Tree) -> Array:
+def evolution(sigma: float = 0.01) -> Evolution:
+    """Persistent evolution strategies with noise of this size, for `learn_to_optimize`."""
+    if sigma <= 0:
+        raise InputError(f"sigma must be above 0, not {sigma}.")
+    return Evolution(sigma)
+
+
+def only_derivative(cotangent: Tree, value: Tree) -> Array:
     """Zero, with `cotangent` as its derivative with respect to `value`."""
     return optax.tree.vdot(lax.stop_gradient(cotangent), optax.tree.sub(value, lax.stop_gradient(value)))
 

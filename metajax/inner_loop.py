@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from metajax import batches
 from metajax.errors import require_at_least
-from metajax.gradients import Gradient, unrolled
+from metajax.gradients import Gradient, only_derivative, unrolled
 from metajax.rules import Rule, as_rule
 from metajax.tracing import hoisted
 from metajax.types import Metrics, Tree
@@ -63,11 +63,13 @@ class InnerLoop:
         def step(exact: bool, carry: Tree, t: Array) -> tuple[Tree, Tree]:
             weights, state = carry
             loss, grads = jax.value_and_grad(objective)(weights if exact else lax.stop_gradient(weights), t)
+            # The loss keeps its derivative even in a first-order step, where `grads` already holds it.
+            recorded = loss if exact else loss + only_derivative(grads, weights)
             if self.gradient.proximal:
                 grads = optax.tree.add_scale(grads, self.gradient.proximal, optax.tree.sub(weights, start))
             seen = (grads, loss) if exact else lax.stop_gradient((grads, loss))
             weights, state = rule.step(rule_params, state, weights, *seen)
-            return (weights, state), (loss, watch and watch(weights, t))
+            return (weights, state), (recorded, watch and watch(weights, t))
 
         exact_steps = self.steps if self.gradient.exact_steps is None else self.gradient.exact_steps
         counter, first_exact = jnp.arange(self.steps, dtype=jnp.int32), max(0, self.steps - exact_steps)

@@ -71,10 +71,10 @@ def select(selection: Selection, weights: Tree, forward: Callable[[Tree], Any]) 
         chosen = [(i in head) == (selection == "head") for i in range(len(names))]
     elif isinstance(selection, str | list | tuple) and all(isinstance(part, str) for part in selection):
         patterns = [selection] if isinstance(selection, str) else selection
-        matches = [[fnmatchcase(f"{name}/", f"{pattern}/*") for name in names] for pattern in patterns]
-        for pattern, matched in zip(patterns, matches, strict=True):
+        found = [[matches(name, pattern) for name in names] for pattern in patterns]
+        for pattern, matched in zip(patterns, found, strict=True):
             _require_some(matched, pattern, names)
-        chosen = [any(matched[i] for matched in matches) for i in range(len(names))]
+        chosen = [any(matched[i] for matched in found) for i in range(len(names))]
     elif callable(selection):
         chosen = [bool(selection(name)) for name in names]
     else:
@@ -84,6 +84,11 @@ def select(selection: Selection, weights: Tree, forward: Callable[[Tree], Any]) 
             raise InputError(f"The mask does not fit the weights, which are {', '.join(names)}.") from error
     _require_some(chosen, selection, names)
     return jax.tree.unflatten(jax.tree.structure(weights), chosen)
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether the pattern names that weight, or a layer that holds it."""
+    return fnmatchcase(f"{path}/", f"{pattern}/*")
 
 
 def paths(tree: Tree) -> list[str]:

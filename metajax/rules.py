@@ -1,7 +1,7 @@
 """How the inner loop steps: the choices for `inner=`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ class Rule(NamedTuple):
     start: Callable[[Tree, Tree], Tree]  # (params, weights) -> state
     step: Callable[..., tuple[Tree, Tree]]  # (params, state, weights, grads, loss) -> (weights, state)
     init: Callable[[Array, Tree], Tree] | None = None  # (key, weights) -> params; None if it has none
+    recipe: tuple[str, dict[str, Any]] | None = None  # the name and arguments from which a file rebuilds it
 
 
 def as_rule(inner: Rule | optax.GradientTransformation) -> Rule:

@@ -49,6 +49,10 @@ class Learner(NamedTuple):
     init_carry: Callable[..., Tree] | None = None  # (params, episode, key) -> one slot's carry
     frozen: Callable[..., Tree] | None = None  # (params, episode) -> True at leaves the trainer must not move
     score: Callable[[Array, Batch], Metrics] | None = None  # (outputs, query); None is `losses.score`
+    test: Callable[..., Metrics] | None = None  # (params, episode, key): `evaluate` without `adapt`, `predict`
+    # (params, x, state) -> embeddings, or None if they depend on the episode. `on_embeddings` takes them as x.
+    embed: Callable[..., Array | None] | None = None
+    on_embeddings: "Learner | None" = None
     adapts_with_state: bool = False  # whether evaluation needs the trained state
     transductive: bool = False  # whether queries inform each other; `predict` then takes their `mask=`
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"errors", "types"},
     {"batches", "losses", "tracing", "ops"},
     {"gradients", "rules", "parts", "inner_loop", "models", "data", "storage"},
-    {"learners"},
+    {"learners", "optimizers", "soft"},
     {"training", "plots"},
     {"recipes", "console", "experiments"},
     {"cli", "__main__", "__init__"},

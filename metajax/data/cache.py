@@ -10,13 +10,13 @@ from filelock import FileLock
 
 from metajax.data import images
 from metajax.data.archives import cache_folder
-from metajax.data.classes import Classes, grouped
+from metajax.data.classes import Classes, by_class
 from metajax.data.sources import Record
 from metajax.errors import InputError
 
 LAYOUT = 1  # raise it when decoding changes, and the arrays are made again
 MIXED_SIZE = 84  # the side for a set whose pictures differ in size
-FIELDS = ("x", "names", "counts", "splits")
+FIELDS = ("x", "names", "counts", "splits", "groups")
 
 
 def decoded(
@@ -30,12 +30,13 @@ def decoded(
             if not folder.exists():
                 _write(folder, _arrays(records(), size))
     try:
-        x, names, counts, splits = (np.load(folder / f"{field}.npy", mmap_mode="r") for field in FIELDS)
+        x, names, counts, splits, groups = (np.load(folder / f"{field}.npy", mmap_mode="r") for field in FIELDS)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(
             f"The cached arrays in {folder} are damaged ({error}). Delete that folder."
         ) from error
-    return Classes(x, np.array(counts), tuple(map(str, names)), np.arange(len(names))), splits
+    ids, groups = np.arange(len(names)), groups if len(groups) else None
+    return Classes(x, np.array(counts), tuple(map(str, names)), ids, groups=groups), splits
 
 
 def _arrays(records: Iterable[Record], size: int | None) -> tuple[np.ndarray, ...]:
@@ -47,9 +48,9 @@ def _arrays(records: Iterable[Record], size: int | None) -> tuple[np.ndarray, ..
         kept.append(_resized(record, size) if size else record)
     # Ordered by content, so that episodes do not depend on how an archive was packed.
     kept.sort(key=lambda record: (record.name, record.digest()))
-    splits, names, pictures = zip(*kept, strict=True)
-    classes = grouped(np.stack(pictures), names)
-    return classes.x, np.array(classes.names), classes.counts, np.array(splits)
+    splits, names, pictures, groups = zip(*kept, strict=True)
+    classes = by_class(np.stack(pictures), names, groups if any(groups) else None)
+    return classes.x, np.array(classes.names), classes.counts, np.array(splits), np.array(() if classes.groups is None else classes.groups)
 
 
 def _resized(record: Record, size: int) -> Record:

@@ -1,15 +1,17 @@
 """Data sets by name."""
 
 from collections.abc import Callable, Iterable, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from metajax.data import splits
+from metajax.data import folders, penn_treebank, splits
 from metajax.data.cache import decoded
 from metajax.data.classes import Classes, Dataset, held_out, shuffled
 from metajax.data.glyphs import glyphs
-from metajax.data.sampling import as_inputs
+from metajax.data.pool import as_inputs
 from metajax.data.sources import Record
 from metajax.errors import InputError, require_at_least
 from metajax.types import Batch
@@ -21,10 +23,11 @@ class Entry(NamedTuple):
     split: Callable[[Classes], Dataset]
     size: int | None = None
     rotations: bool = False
+    path: Path | None = None  # of a user's own pictures
 
 
 def _by_name(val: Sequence[str], test: Sequence[str]) -> Callable[[Classes], Dataset]:
-    """A split that lists classes, or groups of them: "group/class" matches either half or the whole."""
+    """A split that lists classes, or families of them: "family/class" matches either half or the whole."""
 
     def split(classes: Classes) -> Dataset:
         val_names, test_names = (
@@ -74,49 +77,67 @@ CATALOGUE = {
     "mnist": Entry(
         "digits 0 to 4 for training and 5 to 9 for testing", "mnist", _by_name((), tuple("56789"))
     ),
+    "ptb": Entry("Penn Treebank: a class is a word, an example a sentence without it", "ptb", penn_treebank.split),
 }
+Name = str | PathLike[str]
 
 
-def load(name: str, *, size: int | None = None, rotations: bool | None = None) -> Dataset:
-    """A named data set, or `tfds:NAME`, split by class. The first call downloads and decodes it.
+def load(
+    name: Name, *, size: int | None = None, rotations: bool | None = None, per_class: int | None = None
+) -> Dataset:
+    """A data set, split by class. The first call downloads and decodes it.
 
     Args:
+        name: one from `metajax list`, `tfds:NAME`, or a folder or zip file with a folder for each class.
         size: resize pictures to this side, in place of the set's usual one.
         rotations: whether quarter turns are classes of their own, in place of the set's usual choice.
+        per_class: keep at most this many examples of each class, of a TFDS set or a folder.
     """
     entry = _entry(name)
-    classes, _ = _decoded(entry, size)
-    return entry.split(classes.rotated(entry.rotations if rotations is None else rotations))
+    classes, origins = _decoded(entry, size, per_class)
+    classes = classes.rotated(entry.rotations if rotations is None else rotations)
+    return entry.split(classes) if entry.path is None else folders.split(classes, origins)
 
 
-def examples(name: str, split: str, *, size: int | None = None) -> Batch:
+def examples(name: Name, split: str, *, size: int | None = None) -> Batch:
     """A set's official split by example, such as MNIST's "train", as one labelled batch sorted by class."""
-    classes, origins = _decoded(_entry(name), size)
+    classes, origins = _decoded(_entry(name), size, None)
     chosen = origins == split
     if not chosen.any():
         raise InputError(f"{name} has no split {split!r}, only {', '.join(np.unique(origins))}.")
     return Batch(as_inputs(classes.x[chosen]), classes.labels[chosen])
 
 
-def _entry(name: str) -> Entry:
-    if name.startswith("tfds:"):
-        return Entry("", name, held_out)
-    if name not in CATALOGUE:
-        raise InputError(f"There is no data set {name!r}. Choose tfds:NAME or one of {', '.join(CATALOGUE)}.")
-    return CATALOGUE[name]
+def is_named(name: Name) -> bool:
+    """A name wins over a folder of that name, which is then ./name."""
+    return isinstance(name, str) and (name in CATALOGUE or name.startswith("tfds:"))
 
 
-def _decoded(entry: Entry, size: int | None) -> tuple[Classes, np.ndarray]:
-    require_at_least(1, size=size)
+def _entry(name: Name) -> Entry:
+    if is_named(name):
+        return CATALOGUE.get(str(name)) or Entry("", str(name), held_out)
+    if (path := Path(name).expanduser()).exists():
+        return Entry("", f"folder-{folders.signature(path)}", held_out, folders.SIZE, path=path)
+    raise InputError(f"There is no data set {str(name)!r}. Choose a folder, tfds:NAME or one of {', '.join(CATALOGUE)}.")
+
+
+def _decoded(entry: Entry, size: int | None, per_class: int | None) -> tuple[Classes, np.ndarray]:
+    require_at_least(1, size=size, per_class=per_class)
+    if per_class and entry in CATALOGUE.values():
+        raise InputError("per_class is for folders and tfds: sets. A named benchmark is always whole.")
     size = size or entry.size
 
     def records() -> Iterable[Record]:
+        if entry.path:
+            return folders.records(entry.path, per_class)
         if entry.source == "glyphs":
             return glyphs(size or 28)
+        if entry.source == "ptb":
+            return penn_treebank.records()
         import metajax.data.tfds as tfds  # slow, and a cached set does not need it
 
         if entry.source.startswith("tfds:"):
-            return tfds.stock_records(entry.source.removeprefix("tfds:"))
+            return tfds.stock_records(entry.source.removeprefix("tfds:"), per_class)
         return tfds.benchmark_records(entry.source)
 
-    return decoded(entry.source, size, records)
+    return decoded(entry.source + (f"-first{per_class}" if per_class else ""), size, records)

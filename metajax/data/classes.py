@@ -22,6 +22,7 @@ class Classes:
     names: tuple[str, ...]
     ids: np.ndarray  # int[classes]: numbers that are unique across the splits of a data set
     rotations: int = 1  # 4 makes each quarter turn a class of its own
+    groups: np.ndarray | None = None  # int[examples]: a patient, say, who is never in both support and query
 
     def __len__(self) -> int:
         return len(self.names) * self.rotations
@@ -46,6 +47,7 @@ class Classes:
             repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode()
         )
         digest.update(np.ascontiguousarray(self.x).data)
+        digest.update(b"" if self.groups is None else self.groups.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
     def subset(self, names: Iterable[str]) -> "Classes":
@@ -55,7 +57,16 @@ class Classes:
             raise InputError(f"The data lacks {len(missing)} of the classes needed, such as {missing[0]!r}.")
         kept = np.array([name in wanted for name in self.names], bool)
         names = tuple(name for name in self.names if name in wanted)
-        return Classes(self.x[kept[self.labels]], self.counts[kept], names, self.ids[kept], self.rotations)
+        rows = kept[self.labels]
+        groups = None if self.groups is None else self.groups[rows]
+        return Classes(self.x[rows], self.counts[kept], names, self.ids[kept], self.rotations, groups)
+
+    def families(self) -> list[list[str]]:
+        """The names, gathered by what precedes their "/": Omniglot's alphabets, CIFAR's superclasses."""
+        found: dict[str, list[str]] = {}
+        for name in self.names:
+            found.setdefault(name.rpartition("/")[0], []).append(name)
+        return list(found.values())
 
     def rotated(self, rotate: bool = True) -> "Classes":
         """With, or without, the three quarter turns of each class as new classes."""
@@ -89,16 +100,17 @@ class Dataset:
         return self.all.subset(self.test_names)
 
 
-def from_arrays(x: Any, y: Any) -> Dataset:
+def from_arrays(x: Any, y: Any, groups: Any = None) -> Dataset:
     """Group examples `x` by their labels `y`, which are numbers or text, and hold out classes.
 
     A fifth of the classes, and at least five, go to each of validation and test. With fewer than 15
-    classes, half go to test and none to validation. `.all` keeps them together.
+    classes, half go to test and none to validation. `.all` keeps them together. Examples with the same
+    entry in `groups`, such as frames of one video, never fall on both sides of an episode.
     """
-    return held_out(grouped(x, y))
+    return held_out(by_class(x, y, groups))
 
 
-def grouped(x: Any, y: Any) -> Classes:
+def by_class(x: Any, y: Any, groups: Any = None) -> Classes:
     """Sort examples by class, keeping their order within each."""
     x, y = np.asarray(x), np.asarray(y)
     if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not len(y):
@@ -109,9 +121,12 @@ def grouped(x: Any, y: Any) -> Classes:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise InputError(f"Row {np.argwhere(~np.isfinite(array))[0, 0]} of {name} is NaN or infinite.")
     names, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
-    return Classes(
-        x[np.argsort(labels, kind="stable")], counts, tuple(map(str, names)), np.arange(len(names))
-    )
+    order = np.argsort(labels, kind="stable")
+    if groups is not None:
+        if np.shape(groups) != y.shape:
+            raise InputError(f"Expected one group for each of {len(y)} examples, not {np.shape(groups)}.")
+        groups = np.unique(groups, return_inverse=True)[1][order]
+    return Classes(x[order], counts, tuple(map(str, names)), np.arange(len(names)), groups=groups)
 
 
 def held_out(classes: Classes) -> Dataset:

@@ -32,8 +32,9 @@ FINGERPRINTS = {
 
 class Record(NamedTuple):
     split: str
-    name: str  # "group/class" where classes come in groups, such as alphabets
+    name: str  # "family/class" where classes come in families, such as alphabets
     image: np.ndarray
+    group: str = ""  # as in `Classes.groups`; empty if the set has none
 
     def digest(self) -> bytes:
         return hashlib.sha256(f"{self.split} {self.name} ".encode() + self.image.tobytes()).digest()

@@ -82,8 +82,8 @@ def benchmark_records(name: str) -> Iterator[Record]:
             yield Record(str(split), example["name"].decode(), example["image"])
 
 
-def stock_records(name: str) -> Iterator[Record]:
-    """Every labelled example of a TFDS set, from all of its splits."""
+def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
+    """Every labelled example of a TFDS set, from all of its splits, or the first `per_class` of each class."""
     builder = _stock_builder(name)
     features = builder.info.features
     inputs, label = (builder.info.supervised_keys or ("image", "label"))[:2]
@@ -108,10 +108,14 @@ def stock_records(name: str) -> Iterator[Record]:
     # TFDS's own decoder, without TensorFlow, leaves 1-bit pictures as 0 and 1.
     is_image = isinstance(features[inputs], tfds.features.Image)
     decoders = {inputs: tfds.decode.SkipDecoding()} if is_image else None
+    room = np.full(features[label].num_classes, per_class or np.inf)
     for split, source in builder.as_data_source(decoders=decoders).items():
         for index, example in enumerate(source):
-            if example[label] < 0:  # a test split whose labels are withheld
+            if not room.any():
+                return
+            if example[label] < 0 or not room[example[label]]:  # a test split may withhold its labels
                 continue
+            room[example[label]] -= 1
             x = example[inputs]
             if is_image:
                 x = images.decode(

@@ -43,6 +43,7 @@ def gradient_based(
     test_batch_size: int | None = None,
     carry_inner_state: bool = False,
     step_weights: Callable[[Array], Array] | None = None,
+    prepare: Callable[[Tree, Batch], Tree] = lambda weights, support: weights,
 ) -> Learner:
     """Adapt a model to the support set by gradient descent, and meta-learn where that starts.
 
@@ -61,11 +62,14 @@ def gradient_based(
         batch_size: the inner mini-batch in `loss`, and in `adapt` unless there is a `test_batch_size`.
         carry_inner_state: start each task from the shared `state` of the inner optimizer, not afresh.
         step_weights: `outer step -> float[steps]`, to weigh in the query loss after every inner step.
+        prepare: `(meta-learned weights, support) -> weights` that the inner loop starts from.
     """
     check_norm(norm)
     require_at_least(0, steps=steps, test_steps=test_steps)
     require_at_least(1, batch_size=batch_size, test_batch_size=test_batch_size)
     rule, part = as_rule(inner), parts.as_part(adapt)
+    if not isinstance(gradient, Gradient):
+        raise InputError(f"gradient= takes, for example, metajax.gradients.first_order(), not {gradient!r}.")
     if gradient.estimator and (rule.init or step_weights):
         raise InputError(
             "Implicit and Reptile gradients ignore the path of the inner loop, so they can train neither a "
@@ -88,6 +92,7 @@ def gradient_based(
         test_loop,
         carry_inner_state,
         step_weights,
+        prepare,
     )
     adapts_with_state = norm == "running" or carry_inner_state
     return Learner(
@@ -123,11 +128,12 @@ class _Method:
     test_loop: Callable[..., InnerLoop]
     carry_inner_state: bool
     step_weights: Callable[[Array], Array] | None
+    prepare: Callable[[Tree, Batch], Tree]
 
     def init(self, key: Array, episode: Episode) -> Tree:
         support = batches.checked_episode(episode).support
         weights = self.network.init(key, support.x)
-        chosen = parts.keep(self._select(self.part.where, weights, support), weights)
+        chosen = self._chosen(self.prepare(weights, support), support)
         extras = {}
         if self.part.init:
             extras["adapters"] = self.part.init(jax.random.fold_in(key, 1), chosen)
@@ -205,10 +211,13 @@ class _Method:
     def _select(self, selection: parts.Selection, weights: Tree, support: Batch) -> Tree:
         return parts.select(selection, weights, lambda w: self.network.apply(w, support.x))
 
+    def _chosen(self, weights: Tree, support: Batch) -> Tree:
+        return parts.keep(self._select(self.part.where, weights, support), weights)
+
     def _task(self, params: Tree, support: Batch) -> _Task:
         named = self._named(params)
-        weights = named["weights"]
-        chosen = parts.keep(self._select(self.part.where, weights, support), weights)
+        weights = self.prepare(named["weights"], support)
+        chosen = self._chosen(weights, support)
         return _Task(
             named.get("adapters", chosen),
             named.get("rule"),

@@ -11,33 +11,31 @@ from metajax.learners.anil import anil, boil
 from metajax.learners.imaml import imaml
 from metajax.learners.maml import fomaml, maml
 from metajax.learners.maml_plus_plus import maml_plus_plus
+from metajax.learners.meta_lstm import meta_lstm
 from metajax.learners.meta_sgd import meta_sgd
 from metajax.learners.reptile import reptile
-from metajax.recipes.method import (
-    CHARACTERS,
-    FEATURES,
-    PHOTOS,
-    REGRESSION,
-    Method,
-    Settings,
-    by_kind,
-    decaying,
-)
+from metajax.recipes.method import REGRESSION, Method, Settings, by_kind, decaying, table
 from metajax.recipes.networks import network
 from metajax.types import Learner
 
-# fmt: off
-MAML = {
-    REGRESSION: {"model": "mlp", "width": 40, "zero_head": False, "inner_rate": 0.01, "inner_steps": 1, "test_steps": 1,
-                 "outer_rate": 3e-3, "steps": 20_000, "tasks_per_step": 24, "queries": 10},
-    CHARACTERS: {"model": "conv4-strided", "width": 64, "zero_head": True, "inner_rate": 0.4, "inner_steps": 1, "test_steps": 3,
-                 "outer_rate": 3e-3, "steps": 5_000, "tasks_per_step": 8, "queries": 4},
-    PHOTOS: {"model": "conv4", "width": 32, "zero_head": True, "inner_rate": 0.05, "inner_steps": 5, "test_steps": 10,
-             "outer_rate": 2e-3, "steps": 10_000, "tasks_per_step": 4, "queries": 10},
-    FEATURES: {"model": "mlp", "width": 128, "zero_head": True, "inner_rate": 0.1, "inner_steps": 3, "test_steps": 5,
-               "outer_rate": 2e-3, "steps": 3_000, "tasks_per_step": 16, "queries": 1},
-}
-# fmt: on
+MAML = table(
+    ("model", "width", "inner_rate", "inner_steps", "test_steps", "outer_rate", "steps", "tasks_per_step", "queries"),
+    regression=("mlp", 40, 0.01, 1, 1, 3e-3, 20_000, 24, 10),
+    characters=("conv4-strided", 64, 0.4, 1, 3, 3e-3, 5_000, 8, 4),
+    photos=("conv4", 32, 0.05, 5, 10, 2e-3, 10_000, 4, 10),
+    features=("mlp", 128, 0.1, 3, 5, 2e-3, 3_000, 16, 4),
+)  # fmt: skip
+MAML = by_kind(MAML, {"zero_head": True}, regression={"zero_head": False})
+
+REPTILE = table(
+    ("inner", "inner_rate", "inner_steps", "test_steps", "train_shots", "steps", "tasks_per_step"),
+    regression=("sgd", 0.005, 10, 32, 50, 20_000, 4),
+    characters=("adam", 3e-3, 5, 50, 10, 6_000, 2),
+    photos=("adam", 1e-3, 8, 50, 15, 30_000, 4),
+    features=("adam", 3e-3, 5, 50, 10, 6_000, 4),
+)
+# Fifty steps make each validation episode costly.
+REPTILE_SHARED = {"inner_batch": 10, "outer_rate": 1.0, "queries": 1, "validate_every": 2_000, "validation_episodes": 200}
 
 
 def common_arguments(settings: Settings) -> dict[str, Any]:
@@ -73,51 +71,28 @@ METHODS = {
     "fomaml": Method(
         "MAML without second derivatives",
         partial(_with_sgd, fomaml),
-        by_kind(MAML, characters={"inner_steps": 2, "test_steps": 5}),
+        by_kind(MAML, characters={"inner_rate": 0.1, "inner_steps": 2, "test_steps": 5, "steps": 3_000}),
     ),
     "reptile": Method(
         "move the initialisation towards each task's solution",
         _reptile,
-        by_kind(
-            MAML,
-            {
-                "zero_head": False,
-                "inner": "adam",
-                "inner_rate": 1e-3,
-                "inner_batch": 10,
-                "inner_steps": 5,
-                "test_steps": 50,
-                "outer_rate": 1.0,
-                "tasks_per_step": 4,
-                "train_shots": 10,
-                "queries": 1,
-            },
-            regression={
-                "inner": "sgd",
-                "inner_rate": 0.005,
-                "inner_steps": 10,
-                "test_steps": 32,
-                "train_shots": 50,
-            },
-            characters={"steps": 10_000},
-            photos={"inner_steps": 8, "train_shots": 15, "steps": 30_000},
-        ),
+        by_kind(MAML, REPTILE_SHARED, **REPTILE),
         optimizer=lambda settings: optax.sgd(decaying(settings)),
     ),
     "meta-sgd": Method(
         "MAML with a learned rate for every weight",
         partial(_with_learned_rates, meta_sgd),
-        by_kind(MAML, {"inner_steps": 1, "test_steps": 1}),
+        by_kind(MAML, {"inner_steps": 1, "test_steps": 1}, characters={"steps": 4_000}),
     ),
     "anil": Method(
         "MAML that adapts only the head",
         partial(_with_sgd, anil),
-        by_kind(MAML, {"inner_steps": 3, "test_steps": 5}),
+        by_kind(MAML, {"inner_steps": 3, "test_steps": 5}, characters={"inner_rate": 0.1, "steps": 2_500}),
     ),
     "boil": Method(
         "MAML that adapts only the body",
         partial(_with_sgd, boil),
-        by_kind(MAML, {"zero_head": False}, characters={"inner_rate": 0.5}),
+        by_kind(MAML, {"zero_head": False}, characters={"inner_rate": 0.5, "steps": 3_000}),
     ),
     "maml-plus-plus": Method(
         "MAML with rates learned for each layer and step, and a loss after every step",
@@ -125,14 +100,26 @@ METHODS = {
         by_kind(
             MAML,
             {"inner_steps": 3, "test_steps": 3, "anneal_steps": 1_000},
-            characters={"inner_steps": 2, "test_steps": 2},
+            characters={"inner_steps": 2, "test_steps": 2, "steps": 2_000, "tasks_per_step": 4},
+        ),
+    ),
+    "meta-lstm": Method(
+        "an LSTM learns the inner steps, from a learned initialisation",
+        lambda settings: _with_learned_rates(meta_lstm, settings, "hidden"),
+        by_kind(
+            MAML,
+            {"inner_steps": 2, "test_steps": 2, "hidden": 8},
+            characters={"width": 32, "inner_rate": 0.1, "steps": 1_500, "tasks_per_step": 4},
         ),
     ),
     "imaml": Method(
         "MAML by implicit gradients, in memory that does not grow with the steps",
         lambda settings: _with_sgd(imaml, settings, "proximal", "solver_steps", "adapt"),
         by_kind(
-            MAML, {"inner_steps": 8, "test_steps": 8, "proximal": 2.0, "solver_steps": 2, "adapt": "all"}
+            MAML,
+            {"inner_steps": 6, "test_steps": 6, "proximal": 0.5, "solver_steps": 5, "adapt": "all"},
+            regression={"proximal": 2.0},
+            characters={"inner_rate": 0.1, "steps": 2_000, "tasks_per_step": 4, "queries": 8},
         ),
     ),
 }

@@ -10,7 +10,7 @@ from metajax.types import Learner
 Settings = dict[str, Any]  # JSON values; a run stores all of them, so it does not depend on later defaults
 
 # The kinds of data that have defaults of their own.
-REGRESSION, CHARACTERS, PHOTOS, FEATURES = KINDS = ("regression", "characters", "photos", "features")
+REGRESSION, CHARACTERS, PHOTOS, FEATURES, TEXT = "regression", "characters", "photos", "features", "text"
 
 
 def decaying(settings: Settings) -> optax.Schedule:
@@ -37,3 +37,8 @@ def by_kind(
     return {
         kind: {**settings, **(everywhere or {}), **changes.get(kind, {})} for kind, settings in base.items()
     }
+
+
+def table(columns: tuple[str, ...], **rows: tuple[Any, ...]) -> dict[str, Settings]:
+    """Defaults with one row for each kind of data."""
+    return {kind: dict(zip(columns, row, strict=True)) for kind, row in rows.items()}

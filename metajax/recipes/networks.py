@@ -8,7 +8,7 @@ from metajax import models
 from metajax.errors import InputError, require_at_least
 from metajax.recipes.method import Settings
 
-NETWORKS = ("mlp", "conv4", "conv4-strided")
+NETWORKS = ("mlp", "conv4", "conv4-strided", "cloze")
 
 
 def network(settings: Settings, outputs: int | None) -> Any:
@@ -20,6 +20,8 @@ def network(settings: Settings, outputs: int | None) -> Any:
         return models.MLP(
             outputs, (width, width), batch_norm=settings["kind"] != "regression", head_init=head
         )
+    if name == "cloze":
+        return models.ClozeEncoder(width=width)
     if name not in NETWORKS:
         raise InputError(f"model must be one of {', '.join(NETWORKS)}, not {name!r}.")
     return models.Conv4(outputs, width, pool=name == "conv4", head_init=head)

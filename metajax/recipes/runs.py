@@ -9,7 +9,7 @@ from metajax import storage
 from metajax.errors import InputError
 from metajax.recipes.method import Settings
 from metajax.recipes.methods import method_named
-from metajax.recipes.settings import resolve, setup, tasks
+from metajax.recipes.settings import absolute, resolve, setup, tasks
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import RunFolder
 from metajax.training.train import Run
@@ -31,7 +31,7 @@ def train(
     folder = RunFolder(out)
     choices = {
         name: value
-        for name, value in {"method": method, "data": data, **choices}.items()
+        for name, value in {"method": method, "data": data and absolute(data), **choices}.items()
         if value is not None
     }
     if folder.has_checkpoint():

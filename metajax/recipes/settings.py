@@ -3,14 +3,15 @@
 import functools
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from metajax import data
-from metajax.data import images
+from metajax.data import catalogue, images
 from metajax.errors import InputError, require_at_least
-from metajax.recipes.method import CHARACTERS, FEATURES, PHOTOS, REGRESSION, Settings
+from metajax.recipes.method import CHARACTERS, FEATURES, PHOTOS, REGRESSION, TEXT, Settings
 from metajax.recipes.methods import method_named
 from metajax.training.setup import Setup
 from metajax.types import Tasks
@@ -23,6 +24,7 @@ REGRESSION_TEST_QUERIES = 100
 def resolve(method: str, data: str, **choices: Any) -> Settings:
     """Every setting of a run: the `choices` that are not None, and the method's defaults for the rest."""
     choices = {name: value for name, value in choices.items() if value is not None}
+    data = absolute(data)
     kind, example_shape = _describe(data, choices.get("size"))
     defaults = method_named(method).defaults.get(kind)
     if defaults is None:
@@ -102,6 +104,12 @@ def tasks(
         raise InputError(f"{name}, split {split}: {error}") from error
 
 
+def absolute(name: str) -> str:
+    """A path in a form that still holds when the run is opened from another folder."""
+    path = Path(name).expanduser()
+    return name if name == SINUSOID or catalogue.is_named(name) or not path.exists() else str(path.resolve())
+
+
 @functools.lru_cache(maxsize=2)
 def _dataset(name: str, size: int | None) -> data.Dataset:
     return data.load(name, size=size or None)
@@ -111,6 +119,8 @@ def _describe(name: str, size: Any) -> tuple[str, list[int]]:
     if name == SINUSOID:
         return REGRESSION, [1]
     shape = _dataset(name, _like(0, size or 0, "size")).all.x.shape[1:]
+    if name == "ptb":
+        return TEXT, list(shape)
     return FEATURES if len(shape) != 3 else CHARACTERS if shape[-1] == 1 else PHOTOS, list(shape)
 
 

@@ -1,7 +1,7 @@
 """A learner's score on new episodes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from metajax import batches, losses
 from metajax.errors import DivergenceError, InputError, require_at_least
 from metajax.training.devices import Devices, map_tasks, plan
+from metajax.training.embedding import embedder
 from metajax.training.meta_grad import given
 from metajax.training.sources import as_pytree, episode_shapes, task_keys
 from metajax.types import Episode, Learner, Metrics, Tasks, Tree
@@ -25,6 +26,7 @@ class Score(NamedTuple):
     metric: str
     values: np.ndarray
     transductive: bool = False
+    details: Mapping[str, np.ndarray] = {}  # the learner's other metrics, for each episode
 
     @property
     def mean(self) -> float:
@@ -76,34 +78,47 @@ def evaluator(
 ) -> Callable[[Tree, Tree], Score]:
     """`evaluate` as a function of `(params, state)` that compiles once."""
     require_at_least(1, episodes=episodes)
+    listed = hasattr(tasks, "episode")
+    episodes = min(episodes, len(tasks)) if listed else episodes  # type: ignore[arg-type]
     source, chunk = as_pytree(tasks), math.ceil(episodes / math.ceil(episodes / CHUNK))
     transductive = getattr(learner, "transductive", False)
 
-    def one_episode(shared: Tree, index: Array) -> Metrics:
-        params, state, source, key = shared
-        sample_key, adapt_key = task_keys(key, index)
-        return score_episode(learner, params, source.sample(sample_key), adapt_key, state)
+    def chunk_of(learner: Learner) -> Callable[..., Metrics]:
+        def one_episode(shared: Tree, index: Array) -> Metrics:
+            params, state, source, key = shared
+            sample_key, adapt_key = task_keys(key, index)
+            episode = source.episode(index) if listed else source.sample(sample_key)
+            return score_episode(learner, params, episode, adapt_key, state)
 
-    @jax.jit
-    def run_chunk(params: Tree, state: Tree, source: Any, key: Array, first: int) -> Metrics:
-        layout = plan(chunk, (params, episode_shapes(source)), devices, micro_batch)
-        return map_tasks(one_episode, (params, state, source, key), first + jnp.arange(chunk), layout)
+        @jax.jit
+        def run_chunk(params: Tree, state: Tree, source: Any, key: Array, first: int) -> Metrics:
+            layout = plan(chunk, (params, episode_shapes(source)), devices, micro_batch)
+            return map_tasks(one_episode, (params, state, source, key), first + jnp.arange(chunk), layout)
+
+        return run_chunk
+
+    embed_once = embedder(learner, source, episodes, devices)
+    on_examples, on_embeddings = chunk_of(learner), chunk_of(getattr(learner, "on_embeddings", learner))
 
     def score(params: Tree, state: Tree = None) -> Score:
         if state is None and getattr(learner, "adapts_with_state", False):
-            raise InputError(
-                "This learner adapts with state that it gathered in training: pass state=run.state."
-            )
-        arguments = plan(chunk, None, devices).replicate((params, state, source, key))
+            raise InputError("This learner adapts with state that it gathered in training: pass state=run.state.")
+        replicate = plan(chunk, None, devices).replicate
+        params, state = replicate((params, state))
+        if embedded := embed_once(params, state):
+            run_chunk, arguments = on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key))
+        else:
+            run_chunk, arguments = on_examples, replicate((params, state, source, key))
         results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
-        metric = "accuracy" if "accuracy" in results[0] else next(iter(results[0]))
-        values = np.concatenate([result[metric] for result in results])[:episodes]
+        details = jax.tree.map(lambda *chunks: np.concatenate(chunks)[:episodes], *results)
+        metric = "accuracy" if "accuracy" in details else next(iter(details))
+        values = details.pop(metric)
         if failed := np.count_nonzero(~np.isfinite(values)):
             raise DivergenceError(
                 f"The predictions were not finite in {failed} of {episodes} episodes. Most likely the inner "
                 "loop diverges: lower its rate or its steps, and check the data for NaN."
             )
-        return Score(metric, values, transductive)
+        return Score(metric, values, transductive, details)
 
     return score
 
@@ -111,8 +126,12 @@ def evaluator(
 def score_episode(
     learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None
 ) -> Metrics:
-    support, query, _ = batches.checked_episode(episode)
+    if test := getattr(learner, "test", None):
+        return test(params, episode, key, **given(state=state))
+    support, query, classes = batches.checked_episode(episode)
     adapted = learner.adapt(params, support, key, **given(state=state))
     mask = query.mask if getattr(learner, "transductive", False) else None
     outputs = learner.predict(adapted, query.x, **given(mask=mask))
+    if classes is not None and len(classes) > outputs.shape[-1] and losses.classifies(outputs, query.y):
+        raise InputError(f"The episodes have {len(classes)} ways, but the learner has {outputs.shape[-1]} outputs.")
     return (getattr(learner, "score", None) or losses.score)(outputs, query)

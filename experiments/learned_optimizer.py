@@ -1,0 +1,129 @@
+"""Andrychowicz et al. 2016, "Learning to learn by gradient descent by gradient descent".
+
+Each row is the mean loss after the last step, on unseen instances that are the same for every optimizer. Each
+baseline's rate is tuned for that loss, setting by setting, on other instances. The published values are read
+off the paper's Figure 4, to about 10%. The MNIST transfers all use the LSTM of the first MNIST setting.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import metajax as mj
+from metajax.experiments import Row, main
+from metajax.optimizers import loss_curve, problems
+
+BASELINES = {
+    "adam": optax.adam,
+    "rmsprop": optax.rmsprop,
+    "momentum": partial(optax.sgd, momentum=0.9, nesterov=True),
+    "sgd": optax.sgd,
+}
+RATES = np.geomspace(1e-4, 1e1, 31)
+SMALL = nn.initializers.normal(0.01)
+
+
+def pixels(name, split):
+    x, y, _ = mj.data.examples(name, split)
+    return mj.Batch(np.uint8(x * 255 + 0.5), y)  # a quarter of the size
+
+
+def mnist(split, hidden=(20,), activation=nn.sigmoid):
+    return problems.supervised(mj.models.MLP(10, hidden, activation, kernel_init=SMALL), pixels("mnist", split))
+
+
+def cifar(split):
+    x, y, _ = pixels("cifar-fs", split)
+    model = mj.models.Conv4(10, filters=(16, 16, 16), hidden=(32,))
+    return problems.supervised(model, mj.Batch(x[y % 10 == 0], y[y % 10 == 0] // 10))
+
+
+class Training(NamedTuple):
+    problem: object  # split -> Problem
+    rule: mj.Rule
+    steps: int
+    tasks_per_step: int
+    instances: int  # for tuning a baseline, for validation, and for the test
+
+
+TRAININGS = {
+    "quadratic": Training(lambda _: problems.quadratics(), mj.optimizers.lstm(), 4_000, 64, 2_000),
+    "mnist": Training(mnist, mj.optimizers.lstm(), 500, 2, 16),
+    "cifar": Training(cifar, mj.optimizers.lstm(groups=["block*"]), 1_000, 2, 4),
+}
+SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of the LSTM and the baselines
+    "quadratic": ("quadratic", TRAININGS["quadratic"].problem, 100, [0.04, 0.05, 0.06, 0.08, 0.21]),
+    "mnist": ("mnist", mnist, 100, [0.24, 0.36, 0.34, 0.32, 0.45]),
+    "mnist-200-steps": ("mnist", mnist, 200, [0.20, 0.29, 0.27, 0.25, 0.32]),
+    "mnist-40-units": ("mnist", partial(mnist, hidden=(40,)), 100, [None] * 5),
+    "mnist-2-layers": ("mnist", partial(mnist, hidden=(20, 20)), 100, [None] * 5),
+    "mnist-relu": ("mnist", partial(mnist, activation=nn.relu), 100, [None] * 5),
+    "cifar": ("cifar", cifar, 100, [None] * 5),
+}
+
+
+def trained_lstm(trial, name):
+    training = TRAININGS[name]
+    problem, steps = training.problem("train"), training.steps
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(1e-2, steps, 0.05)))
+    learner = mj.learn_to_optimize(training.rule, problem, horizon=100, unroll=20)
+    validation = (problem, steps // 4, training.instances // 2)
+    run = trial.train(name, mj.Setup(learner, problem, optimizer, steps, training.tasks_per_step, *validation))
+    mj.save_optimizer(trial.runs / f"{name}.safetensors", training.rule, run.params)
+    return mj.load_optimizer(trial.runs / f"{name}.safetensors")
+
+
+def tuned(trial, baseline, problem, steps, instances):
+    @jax.jit
+    def final_loss(rate):
+        keys = jax.random.split(jax.random.key(1), instances)
+        return jax.vmap(lambda key: loss_curve(problem, baseline(rate), steps, key)[-1])(keys).mean()
+
+    def best_of(places):
+        return places[np.nanargmin([final_loss(RATES[place]) for place in places])]
+
+    coarse = best_of(range(0, len(RATES), 3))
+    trial.notes["rate"] = float(RATES[best_of(range(max(0, coarse - 2), min(len(RATES), coarse + 3)))])
+    return baseline(trial.notes["rate"])
+
+
+def measure(trial, setting, name):
+    training, make_problem, steps, _ = SETTINGS[setting]
+    instances = trial.episodes or TRAININGS[training].instances
+    if name == "lstm":
+        optimizer = trained_lstm(trial, training)
+    else:
+        optimizer = tuned(trial, BASELINES[name], make_problem("train"), steps, max(1, instances // 2))
+    run = partial(loss_curve, make_problem("test"), optimizer, steps)
+    keys = jax.random.split(jax.random.key(2), instances)
+    curves = np.asarray(jax.lax.map(run, keys, batch_size=100 if instances >= 100 else None))
+    trial.notes["curve"] = [float(f"{loss:.4g}") for loss in curves.mean(0)]
+    return mj.Score("loss", curves[:, -1])
+
+
+def figures(results):
+    panels = {
+        setting: {name: results[row]["curve"] for name in ["lstm", *BASELINES] if (row := f"{setting}-{name}") in results}
+        for setting in SETTINGS
+    }
+    panels = {setting: lines for setting, lines in panels.items() if lines}
+    return {"curves": mj.plots.curves(panels, xlabel="step", ylabel="loss", yscale="log")}
+
+
+DEVIATIONS = {
+    "quadratic": ["log-and-sign inputs"],
+    "mnist": [],
+    "cifar": ["ten classes of CIFAR-100 for CIFAR-10", "3x3 kernels", "100 steps"],
+}
+ROWS = {
+    f"{setting}-{name}": Row(partial(measure, setting=setting, name=name), published, *(50_000, DEVIATIONS[training]) * (name == "lstm"))
+    for setting, (training, _, _, published_losses) in SETTINGS.items()
+    for name, published in zip(["lstm", *BASELINES], published_losses, strict=True)
+}
+
+if __name__ == "__main__":
+    main(__file__, ROWS, figures)

@@ -1,0 +1,48 @@
+"""Proto-MAML (Triantafillou et al. 2020).
+
+MAML from a linear head that equals a Prototypical Network:  Wₖ = 2cₖ,  bₖ = −‖cₖ‖².
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from metajax import gradients, losses
+from metajax.learners.gradient_based import gradient_based
+from metajax.learners.metric_based import label_matrix
+from metajax.learners.protonet import prototypes
+from metajax.models.network import as_network
+from metajax.rules import Rule
+from metajax.types import Batch, Learner, Network, Tree
+
+DEFAULT_INNER = optax.sgd(0.01)
+
+
+def proto_maml(
+    model: Any,
+    inner: Rule | optax.GradientTransformation = DEFAULT_INNER,
+    steps: int = 5,
+    *,
+    ways: int | None = None,
+    **options: Any,
+) -> Learner:
+    """`model` is an embedding, and `params` its weights. `ways` is as in `metric_based`.
+
+    It is first-order by default, with the gradient flowing through the prototypes. Other `options` go to
+    `gradient_based`, where the paths for `adapt=` begin with "embedding/" or "head/".
+    """
+    embedding = as_network(model)
+
+    def with_head(weights: Tree, support: Batch) -> Tree:
+        z, _ = embedding.apply(weights, support.x, mask=support.mask)
+        centres = prototypes(z.reshape(len(z), -1), label_matrix(support, ways))
+        return {"embedding": weights, "head": {"kernel": 2 * centres.T, "bias": -jnp.square(centres).sum(1)}}
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        z, statistics = embedding.apply(weights["embedding"], x, **modes)
+        return z.reshape(len(z), -1) @ weights["head"]["kernel"] + weights["head"]["bias"], statistics
+
+    options = {"gradient": gradients.first_order(), "prepare": with_head, **options}
+    return gradient_based(Network(embedding.init, apply), losses.cross_entropy, inner, steps, **options)

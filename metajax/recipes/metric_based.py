@@ -1,0 +1,51 @@
+"""Defaults for the methods that compare embeddings, chosen on validation classes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import optax
+
+from metajax.learners.matching import matching
+from metajax.learners.proto_maml import proto_maml
+from metajax.learners.protonet import protonet
+from metajax.learners.ridge import ridge
+from metajax.learners.siamese import siamese
+from metajax.recipes.method import Method, Settings, by_kind, table
+from metajax.recipes.networks import network
+from metajax.types import Learner
+
+DEFAULTS = table(
+    ("model", "width", "train_ways", "queries", "steps"),
+    characters=("conv4", 64, 60, 1, 2_000),
+    photos=("conv4", 64, 20, 5, 10_000),
+    features=("mlp", 128, 20, 5, 2_000),
+    text=("cloze", 128, 100, 1, 3_000),
+)
+DEFAULTS = by_kind(DEFAULTS, {"norm": "running", "outer_rate": 3e-3, "tasks_per_step": 2})
+
+
+def _learner(make: Callable[..., Learner], own: tuple[str, ...], settings: Settings) -> Learner:
+    return make(network(settings, None), norm=settings["norm"], **{name: settings[name] for name in own})
+
+
+def _method(summary: str, make: Callable[..., Learner], **own: object) -> Method:
+    return Method(summary, partial(_learner, make, tuple(own)), by_kind(DEFAULTS, own), fixed_ways=False)
+
+
+def _proto_maml(settings: Settings) -> Learner:
+    inner, steps = optax.sgd(settings["inner_rate"]), settings["inner_steps"]
+    return proto_maml(network(settings, None), inner, steps, norm=settings["norm"])
+
+
+METHODS = {
+    "protonet": _method("classify by the nearest class mean", protonet),
+    "matching": _method("attend over the support examples", matching, full_context=False),
+    "siamese": _method("learn whether two examples are of one class", siamese, loss="verification"),
+    "ridge": _method("fit a linear classifier in closed form (R2-D2)", ridge),
+    "proto-maml": Method(
+        "first-order MAML from a head made of the class means",
+        _proto_maml,
+        by_kind(DEFAULTS, {"norm": "support", "inner_rate": 0.01, "inner_steps": 1}, characters={"train_ways": 20, "queries": 3}),
+        fixed_ways=False,
+    ),
+}
