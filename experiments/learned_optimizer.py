@@ -5,7 +5,7 @@ baseline's rate is tuned for that loss, setting by setting, on other instances. 
 off the paper's Figure 4, to about 10%. The MNIST transfers all use the LSTM of the first MNIST setting.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -23,7 +23,6 @@ BASELINES = {
     "momentum": partial(optax.sgd, momentum=0.9, nesterov=True),
     "sgd": optax.sgd,
 }
-RATES = np.geomspace(1e-4, 1e1, 31)
 SMALL = nn.initializers.normal(0.01)
 
 
@@ -51,8 +50,8 @@ class Training(NamedTuple):
 
 
 TRAININGS = {
-    "quadratic": Training(lambda _: problems.quadratics(), mj.optimizers.lstm(), 4_000, 64, 2_000),
-    "mnist": Training(mnist, mj.optimizers.lstm(), 500, 2, 16),
+    "quadratic": Training(lambda _: problems.quadratics(), mj.optimizers.lstm(p=None, scale=1.0), 2_000, 64, 2_000),
+    "mnist": Training(mnist, mj.optimizers.lstm(), 400, 2, 16),
     "cifar": Training(cifar, mj.optimizers.lstm(groups=["block*"]), 1_000, 2, 4),
 }
 SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of the LSTM and the baselines
@@ -78,17 +77,20 @@ def trained_lstm(trial, name):
 
 
 def tuned(trial, baseline, problem, steps, instances):
+    @cache
     @jax.jit
     def final_loss(rate):
         keys = jax.random.split(jax.random.key(1), instances)
         return jax.vmap(lambda key: loss_curve(problem, baseline(rate), steps, key)[-1])(keys).mean()
 
-    def best_of(places):
-        return places[np.nanargmin([final_loss(RATES[place]) for place in places])]
+    def best_of(rates):
+        return float(rates[np.nanargmin([final_loss(float(rate)) for rate in rates])])
 
-    coarse = best_of(range(0, len(RATES), 3))
-    trial.notes["rate"] = float(RATES[best_of(range(max(0, coarse - 2), min(len(RATES), coarse + 3)))])
-    return baseline(trial.notes["rate"])
+    rate = best_of(4.0 ** np.arange(-6, 3))
+    for factor in (2, 2**0.5, 2**0.25):
+        rate = best_of([rate / factor, rate, rate * factor])
+    trial.notes["rate"] = rate
+    return baseline(rate)
 
 
 def measure(trial, setting, name):
@@ -107,20 +109,22 @@ def measure(trial, setting, name):
 
 def figures(results):
     panels = {
-        setting: {name: results[row]["curve"] for name in ["lstm", *BASELINES] if (row := f"{setting}-{name}") in results}
+        setting: {
+            name: results[row]["curve"] for name in ["lstm", *BASELINES] if (row := f"{setting}-{name}") in results
+        }
         for setting in SETTINGS
     }
     panels = {setting: lines for setting, lines in panels.items() if lines}
     return {"curves": mj.plots.curves(panels, xlabel="step", ylabel="loss", yscale="log")}
 
 
-DEVIATIONS = {
-    "quadratic": ["log-and-sign inputs"],
-    "mnist": [],
-    "cifar": ["ten classes of CIFAR-100 for CIFAR-10", "3x3 kernels", "100 steps"],
-}
+DEVIATIONS = {"cifar": ["ten classes of CIFAR-100 for CIFAR-10", "3x3 kernels", "100 steps"]}
 ROWS = {
-    f"{setting}-{name}": Row(partial(measure, setting=setting, name=name), published, *(50_000, DEVIATIONS[training]) * (name == "lstm"))
+    f"{setting}-{name}": Row(
+        partial(measure, setting=setting, name=name),
+        published,
+        *(50_000, DEVIATIONS.get(training, ())) * (name == "lstm"),
+    )
     for setting, (training, _, _, published_losses) in SETTINGS.items()
     for name, published in zip(["lstm", *BASELINES], published_losses, strict=True)
 }

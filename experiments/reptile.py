@@ -42,10 +42,7 @@ def measure(trial, name, ways, shots, norm):
     if name == "omniglot":
         data, model = mj.data.load("omniglot-shuffled"), mj.models.Conv4(ways, 64, pool=False, epsilon=1e-3)
     else:
-        data, model = (
-            mj.data.load("mini-imagenet"),
-            mj.models.Conv4(ways, 32, pool_padding="SAME", epsilon=1e-3),
-        )
+        data, model = (mj.data.load("mini-imagenet"), mj.models.Conv4(ways, 32, pool_padding="SAME", epsilon=1e-3))
     learner = partial(
         mj.reptile,
         model,
@@ -69,10 +66,7 @@ for (name, ways, shots), figures in PUBLISHED.items():
     for norm, published in zip(["support", "transductive"], figures, strict=True):
         deviations = ["Adam's moments are averaged over a step's tasks, not handed from one to the next"]
         if name == "omniglot":
-            deviations += [
-                "another random split, with 1,100 training characters for 1,200",
-                "anti-aliased images",
-            ]
+            deviations += ["another random split, with 1,100 training characters for 1,200", "anti-aliased images"]
         if norm == "support":
             deviations += ["statistics of the support set alone, where the paper adds the one query"]
         ROWS[f"{name}-{ways}w{shots}s" + "-transductive" * (norm == "transductive")] = Row(

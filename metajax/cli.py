@@ -22,18 +22,14 @@ def main() -> None:
 @main.command()
 @click.option("--method", help="See `metajax list`.")
 @click.option("--data", help="A name from `metajax list`, tfds:NAME, or a folder of classes.")
-@click.option(
-    "--out", required=True, type=Path, metavar="RUN", help="The run folder; an existing one resumes."
-)
+@click.option("--out", required=True, type=Path, metavar="RUN", help="The run folder; an existing one resumes.")
 @click.option("--ways", type=COUNT, help="Classes in an episode.  [default: 5]")
 @click.option("--shots", type=COUNT, help="Support examples of each class.  [default: 1; 10 for regression]")
 @click.option("--steps", type=COUNT, help="Train up to this outer step.")
 @click.option("--seed", type=SEED, help="[default: 0]")
 @click.option("--norm", help="Statistics for the queries: support (the default), running or transductive.")
 @click.option("--max-minutes", type=click.FloatRange(min=0), help="Save and stop after this long.")
-@click.option(
-    "--set", "extra", multiple=True, metavar="NAME=VALUE", help="Any setting of `metajax list METHOD`."
-)
+@click.option("--set", "extra", multiple=True, metavar="NAME=VALUE", help="Any setting of `metajax list METHOD`.")
 def train(out: Path, max_minutes: float | None, extra: tuple[str, ...], **choices: Any) -> None:
     """Meta-train a method, keeping the weights that score best on validation classes."""
     for name, _, value in (item.partition("=") for item in extra):
@@ -48,9 +44,7 @@ def train(out: Path, max_minutes: float | None, extra: tuple[str, ...], **choice
         for name, value in line.items()
         if line["step"] == run.best_step and name.startswith("val_")
     ]
-    click.echo(
-        f"{out}: {run.step} steps; kept step {run.best_step} ({', '.join(scores) or 'no validation classes'})"
-    )
+    click.echo(f"{out}: {run.step} steps; kept step {run.best_step} ({', '.join(scores) or 'no validation classes'})")
 
 
 @main.command("eval")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import click
 import jax
 
-from metajax import storage
+from metajax import recipes, storage
 from metajax.console import program
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import versions
@@ -46,9 +46,7 @@ class Trial(NamedTuple):
             params, state = run.params, run.state
         else:
             params, state = learner.init and learner.init(key, tasks.sample(key)), None  # type: ignore[truthy-function]
-        return evaluate(
-            learner, params, tasks, self.episodes or episodes, key, state=state
-        )
+        return evaluate(learner, params, tasks, self.episodes or episodes, key, state=state)
 
 
 class Row(NamedTuple):
@@ -58,6 +56,27 @@ class Row(NamedTuple):
     published: float | None = None
     paper_steps: int | None = None
     deviations: Sequence[str] = ()
+
+
+def by_recipe(
+    trial: Trial,
+    method: str,
+    data: str,
+    ways: int | None = None,
+    shots: int | None = None,
+    *,
+    test: Callable[[], Tasks] | None = None,
+    test_learner: Learner | None = None,
+    **choices: Any,
+) -> Score:
+    """Train as the command line does, with any `choices`. Then test at `ways` and `shots`, or on `test()`."""
+    settings = recipes.resolve(method, data, seed=trial.seed, **choices)
+    setup, name = recipes.setup(settings), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
+    run = trial.train(name, setup, settings={k: v for k, v in settings.items() if k != "steps"})
+    trained = recipes.Trained(test_learner or setup.learner, run.params, run.state, settings, run.best_step)
+    if test:
+        return trial.test(trained.learner, run, test())
+    return trained.evaluate(trial.episodes or 1_000, ways=ways, shots=shots)
 
 
 def measure(row: Row, trial: Trial) -> dict[str, Any]:
@@ -86,10 +105,7 @@ def measure(row: Row, trial: Trial) -> dict[str, Any]:
 
 def table(rows: Mapping[str, Row], results: Path) -> str:
     """Markdown: each row's published number beside what its results file holds."""
-    lines = [
-        "| row | published | measured | queries | steps | minutes | hardware | deviations |",
-        "|" + " --- |" * 8,
-    ]
+    lines = ["| row | published | measured | queries | steps | minutes | hardware | deviations |", "|" + " --- |" * 8]
     for name, row in rows.items():
         cells, file = ["not run", "", "", "", "", ""], results / f"{name}.json"
         if file.exists():
@@ -113,7 +129,9 @@ def hardware() -> str:
     return f"{jax.device_count()} x {kind}"
 
 
-def main(script: str, rows: Mapping[str, Row], figures: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> None:
+def main(
+    script: str, rows: Mapping[str, Row], figures: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+) -> None:
     """The command line of the script at that path. `figures` turns results by row into figures by name."""
     paper, count = Path(script).stem, click.IntRange(min=1)
 

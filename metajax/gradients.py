@@ -68,9 +68,7 @@ def implicit(proximal: float = 2.0, solver_steps: int = 5) -> Gradient:
     if proximal <= 0:
         raise InputError(f"Implicit gradients need proximal > 0, or φ does not depend on θ; got {proximal}.")
 
-    def estimator(
-        query_loss: QueryLoss, support_loss: SupportLoss, start: Tree, end: Tree
-    ) -> tuple[Array, Metrics]:
+    def estimator(query_loss: QueryLoss, support_loss: SupportLoss, start: Tree, end: Tree) -> tuple[Array, Metrics]:
         (loss, metrics), target = jax.value_and_grad(query_loss, has_aux=True)(end)
         support_gradient, hessian_times = jax.linearize(jax.grad(support_loss), end)
         solution, residual = _conjugate_gradients(
@@ -109,17 +107,10 @@ def _conjugate_gradients(times: Callable[[Tree], Tree], target: Tree, steps: int
         residual = add_scale(residual, -size, image)
         remaining = vdot(residual, residual)
         turned = add_scale(residual, remaining / squared, direction)
-        return (
-            add_scale(x, size, direction),
-            residual,
-            optax.tree.where(size > 0, turned, direction),
-            remaining,
-        ), None
+        return (add_scale(x, size, direction), residual, optax.tree.where(size > 0, turned, direction), remaining), None
 
     total = vdot(target, target)
-    (x, _, _, remaining), _ = lax.scan(
-        step, (optax.tree.zeros_like(target), target, target, total), length=steps
-    )
+    (x, _, _, remaining), _ = lax.scan(step, (optax.tree.zeros_like(target), target, target, total), length=steps)
     # With no step taken, the first-order gradient is a better answer than none.
     x = optax.tree.where(vdot(x, x) > 0, x, target)
     return x, jnp.sqrt(remaining / jnp.maximum(total, jnp.finfo(total.dtype).tiny))

@@ -76,19 +76,14 @@ class InnerLoop:
         phases = [(False, counter[:first_exact]), (True, counter[first_exact:])]
         carry, records = (start, rule.start(rule_params, start) if rule_state is None else rule_state), []
         for exact, steps in [phase for phase in phases if len(phase[1])] or phases[:1]:
-            body = partial(step, exact)
+            body: Callable[..., Tree] = partial(step, exact)
             body = jax.checkpoint(body, prevent_cse=False) if self.gradient.checkpoint else body
             carry, record = lax.scan(body, carry, steps)
             records.append(record)
         return Adaptation(*carry, *jax.tree.map(lambda *parts: jnp.concatenate(parts), *records))
 
     def outer_loss(
-        self,
-        outer: Callable[[Tree], tuple[Array, Metrics]],
-        weights: Tree,
-        batch: Tree,
-        key: Array,
-        **rule: Tree,
+        self, outer: Callable[[Tree], tuple[Array, Metrics]], weights: Tree, batch: Tree, key: Array, **rule: Tree
     ) -> tuple[Array, Metrics, Adaptation]:
         """`outer(adapted weights)`, whose derivative is the meta-gradient that `gradient` names."""
         adaptation = self.run(weights, batch, key, **rule)

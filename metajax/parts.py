@@ -53,12 +53,10 @@ def low_rank(rank: int, where: Selection = "all") -> Part:
         leaves, structure = jax.tree.flatten(chosen)
         if all(leaf.ndim < 2 for leaf in leaves):
             raise InputError(f"low_rank needs a matrix, but {where!r} selects only vectors.")
-        return structure.unflatten(map(factors, jax.random.split(key, len(leaves)), leaves))
+        return jax.tree.unflatten(structure, map(factors, jax.random.split(key, len(leaves)), leaves))
 
     def merge(chosen: Tree, fast: Tree) -> Tree:
-        return jax.tree.map(
-            lambda w, f: w if f is None else w + (f["a"] @ f["b"]).reshape(w.shape), chosen, fast
-        )
+        return jax.tree.map(lambda w, f: w if f is None else w + (f["a"] @ f["b"]).reshape(w.shape), chosen, fast)
 
     return Part(where, merge, init)
 
@@ -93,9 +91,7 @@ def matches(path: str, pattern: str) -> bool:
 
 def paths(tree: Tree) -> list[str]:
     """The path of each leaf, as patterns see it."""
-    return [
-        jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)
-    ]
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def keep(mask: Tree, weights: Tree) -> Tree:

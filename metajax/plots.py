@@ -26,9 +26,7 @@ def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
     return figure
 
 
-def adaptation(
-    learners: Mapping[str, Learner], params: Tree, tasks: Tasks, key: Array, panels: int = 3
-) -> Figure:
+def adaptation(learners: Mapping[str, Learner], params: Tree, tasks: Tasks, key: Array, panels: int = 3) -> Figure:
     """What each learner makes of the same few episodes of a regression from one number to one."""
     figure = _grid(panels)
     for axes, episode_key in zip(figure.axes, jax.random.split(key, panels), strict=True):
@@ -52,7 +50,15 @@ def decision_regions(classifiers: Mapping[str, Prototypes], reach: Mapping[str, 
         half = (reach or {}).get(name) or 1.4 * np.abs(points - centre).max()
         xs, ys = np.linspace(centre - half, centre + half, 400).T
         classes = prototypes.predict(np.stack(np.meshgrid(xs, ys), -1).reshape(-1, 2)).reshape(400, 400)
-        axes.imshow(classes % 20, origin="lower", extent=(xs[0], xs[-1], ys[0], ys[-1]), cmap="tab20", vmin=0, vmax=19, interpolation="none")
+        axes.imshow(
+            classes % 20,
+            origin="lower",
+            extent=(xs[0], xs[-1], ys[0], ys[-1]),
+            cmap="tab20",
+            vmin=0,
+            vmax=19,
+            interpolation="none",
+        )
         axes.set(title=name, xlim=xs[[0, -1]], ylim=ys[[0, -1]])
         axes.plot(*points.T, "o", color="white", markeredgecolor="black")
     return figure

@@ -36,9 +36,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_format(found: Any, path: Path) -> None:
     if not isinstance(found, int) or found > FORMAT:
-        raise InputError(
-            f"{path} has format {found}, and this metajax reads up to {FORMAT}. Upgrade metajax."
-        )
+        raise InputError(f"{path} has format {found}, and this metajax reads up to {FORMAT}. Upgrade metajax.")
 
 
 def to_arrays(tree: Tree) -> dict[str, np.ndarray]:
@@ -56,18 +54,16 @@ def from_arrays(arrays: dict[str, np.ndarray], like: Tree, source: Path) -> Tree
     def read(name: str, expected: Any) -> Any:
         if not expected.size:
             return np.zeros(expected.shape, expected.dtype)
-        array = unread.pop(name, None)
+        array: Any = unread.pop(name, None)
         if array is not None and _is_key(expected):
             array = jax.random.wrap_key_data(array)
         if array is None or array.shape != expected.shape:
             found = "nothing" if array is None else f"shape {array.shape}"
-            raise InputError(
-                f"{source} does not fit: {name} needs shape {expected.shape}, but it has {found}."
-            )
+            raise InputError(f"{source} does not fit: {name} needs shape {expected.shape}, but it has {found}.")
         return array
 
     leaves, structure = jax.tree.flatten(like)
-    tree = structure.unflatten([read(name, leaf) for name, leaf in zip(paths(like), leaves, strict=True)])
+    tree = jax.tree.unflatten(structure, [read(name, leaf) for name, leaf in zip(paths(like), leaves, strict=True)])
     if unread:
         raise InputError(f"{source} does not fit: it also holds {next(iter(unread))}, which is not expected.")
     return tree
@@ -84,10 +80,8 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and the details that `save` wrote."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            details, arrays = (
-                json.loads(file.metadata()["metajax"]),
-                {k: file.get_tensor(k) for k in file.keys()},
-            )
+            details, names = json.loads(file.metadata()["metajax"]), file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, damaged or not a file that metajax saved ({error}).") from error
     check_format(details.get("format"), path)

@@ -8,9 +8,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # the tests mostly wait for the compiler
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 hypothesis.settings.load_profile("seeded")
 
 if "METAJAX_CACHE" not in os.environ:
@@ -37,6 +35,4 @@ def archives():
 
 @pytest.fixture
 def published_splits():
-    return _folder_from(
-        "METAJAX_TEST_SPLITS", "the published lists of classes, as DATASET/splits/NAME/PART.txt"
-    )
+    return _folder_from("METAJAX_TEST_SPLITS", "the published lists of classes, as DATASET/splits/NAME/PART.txt")

@@ -29,18 +29,13 @@ def no_compilation_cache(monkeypatch):
 @pytest.fixture(scope="module")
 def glyph_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    python(
-        "-m",
-        "metajax",
-        *f"train --method maml --data glyphs --ways 4 --steps 150 {SMALL} --out {folder}".split(),
-    )
+    python("-m", "metajax", *f"train --method maml --data glyphs --ways 4 --steps 150 {SMALL} --out {folder}".split())
     return folder
 
 
 def test_train_then_eval(glyph_run):
     first, again, other = (
-        json.loads(metajax(f"eval {glyph_run} --episodes 100 --json {seed}").stdout)
-        for seed in ("", "", "--seed 1")
+        json.loads(metajax(f"eval {glyph_run} --episodes 100 --json {seed}").stdout) for seed in ("", "", "--seed 1")
     )
     assert first == again != other
     assert first.keys() == {"accuracy", "ci95", "episodes", "transductive"}
@@ -121,10 +116,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     python(*command("unbroken", saved + 700))
     assert_identical(*(storage.load(tmp_path / name / "best.safetensors") for name in ("broken", "unbroken")))
     broken, unbroken = (
-        [
-            {**json.loads(line), "seconds": 0}
-            for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()
-        ]
+        [{**json.loads(line), "seconds": 0} for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
         for name in ("broken", "unbroken")
     )
     assert broken == unbroken

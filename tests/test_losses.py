@@ -14,9 +14,7 @@ from tests.helpers import KEY, assert_close
 def test_cross_entropy_is_optaxs():
     logits, y = jax.random.normal(KEY, (7, 4)), jnp.arange(7) % 4
     soft = jax.nn.softmax(logits[::-1])
-    assert_close(
-        mj.losses.cross_entropy(logits, y), optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
-    )
+    assert_close(mj.losses.cross_entropy(logits, y), optax.softmax_cross_entropy_with_integer_labels(logits, y).mean())
     assert_close(mj.losses.cross_entropy(logits, soft), optax.softmax_cross_entropy(logits, soft).mean())
 
 

@@ -63,9 +63,7 @@ def test_a_rule_can_read_the_loss():
         return weights - loss / grads**2 * grads, state
 
     for inner in (mj.Rule(lambda params, weights: (), polyak), optax.polyak_sgd()):
-        assert_close(
-            mj.InnerLoop(lambda w, batch, key: w**2, inner, steps=3).run(8.0, None, KEY).weights, 1.0
-        )
+        assert_close(mj.InnerLoop(lambda w, batch, key: w**2, inner, steps=3).run(8.0, None, KEY).weights, 1.0)
 
 
 def test_stored_trees_come_back_whole(tmp_path):

@@ -3,11 +3,11 @@ from .catalogue import load as load
 from .classes import Classes as Classes
 from .classes import Dataset as Dataset
 from .classes import from_arrays as from_arrays
-from .sampling import episodes as episodes
-from .sinusoid import sinusoids as sinusoids
 from .images import with_channels as with_channels
 from .listed import Listed as Listed
 from .listed import lake_runs as lake_runs
 from .meta_dataset_sources import meta_dataset as meta_dataset
+from .sampling import episodes as episodes
+from .sinusoid import sinusoids as sinusoids
 from .variable import mixture as mixture
 from .variable import variable_episodes as variable_episodes

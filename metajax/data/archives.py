@@ -65,7 +65,5 @@ def _download(url: str, path: Path) -> Path:
     except (OSError, HTTPException) as error:
         raise InputError(f"Could not download {url}: {error}. {advice}") from error
     if expected and path.stat().st_size != expected:
-        raise InputError(
-            f"The download of {url} was truncated at {path.stat().st_size} of {expected} bytes. {advice}"
-        )
+        raise InputError(f"The download of {url} was truncated at {path.stat().st_size} of {expected} bytes. {advice}")
     return path

@@ -19,9 +19,7 @@ MIXED_SIZE = 84  # the side for a set whose pictures differ in size
 FIELDS = ("x", "names", "counts", "splits", "groups")
 
 
-def decoded(
-    name: str, size: int | None, records: Callable[[], Iterable[Record]]
-) -> tuple[Classes, np.ndarray]:
+def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]) -> tuple[Classes, np.ndarray]:
     """A set's classes, and the official split of each example. `size` is the side to resize pictures to."""
     folder = cache_folder() / f"arrays-{LAYOUT}" / f"{quote(name, safe='')}-{size or 'native'}"
     if not folder.exists():
@@ -32,9 +30,7 @@ def decoded(
     try:
         x, names, counts, splits, groups = (np.load(folder / f"{field}.npy", mmap_mode="r") for field in FIELDS)
     except (OSError, ValueError, EOFError) as error:
-        raise InputError(
-            f"The cached arrays in {folder} are damaged ({error}). Delete that folder."
-        ) from error
+        raise InputError(f"The cached arrays in {folder} are damaged ({error}). Delete that folder.") from error
     ids, groups = np.arange(len(names)), groups if len(groups) else None
     return Classes(x, np.array(counts), tuple(map(str, names)), ids, groups=groups), splits
 
@@ -50,14 +46,18 @@ def _arrays(records: Iterable[Record], size: int | None) -> tuple[np.ndarray, ..
     kept.sort(key=lambda record: (record.name, record.digest()))
     splits, names, pictures, groups = zip(*kept, strict=True)
     classes = by_class(np.stack(pictures), names, groups if any(groups) else None)
-    return classes.x, np.array(classes.names), classes.counts, np.array(splits), np.array(() if classes.groups is None else classes.groups)
+    return (
+        classes.x,
+        np.array(classes.names),
+        classes.counts,
+        np.array(splits),
+        np.array(() if classes.groups is None else classes.groups),
+    )
 
 
 def _resized(record: Record, size: int) -> Record:
     if record.image.ndim != 3 or record.image.dtype != np.uint8:
-        raise InputError(
-            f"Only pictures can be resized, not {record.image.dtype} of shape {record.image.shape}."
-        )
+        raise InputError(f"Only pictures can be resized, not {record.image.dtype} of shape {record.image.shape}.")
     return record._replace(image=images.resize(record.image, size))
 
 

@@ -31,8 +31,7 @@ def _by_name(val: Sequence[str], test: Sequence[str]) -> Callable[[Classes], Dat
 
     def split(classes: Classes) -> Dataset:
         val_names, test_names = (
-            [name for name in classes.names if {name, *name.split("/")}.intersection(listed)]
-            for listed in (val, test)
+            [name for name in classes.names if {name, *name.split("/")}.intersection(listed)] for listed in (val, test)
         )
         return Dataset(classes, val_names, test_names)
 
@@ -63,9 +62,7 @@ CATALOGUE = {
     "omniglot-lake": Entry(
         "Lake's split, 25/5/20 alphabets", "omniglot", _by_name(splits.LAKE_VAL, splits.LAKE_TEST), 28
     ),
-    "cifar-fs": Entry(
-        "CIFAR-100, 64/16/20 classes", "cifar100", _by_name(splits.CIFAR_FS_VAL, splits.CIFAR_FS_TEST)
-    ),
+    "cifar-fs": Entry("CIFAR-100, 64/16/20 classes", "cifar100", _by_name(splits.CIFAR_FS_VAL, splits.CIFAR_FS_TEST)),
     "fc100": Entry(
         "CIFAR-100 by superclass, 60/20/20 classes", "cifar100", _by_name(splits.FC100_VAL, splits.FC100_TEST)
     ),
@@ -74,9 +71,7 @@ CATALOGUE = {
         "mini-imagenet",
         _by_name(splits.MINI_IMAGENET_VAL, splits.MINI_IMAGENET_TEST),
     ),
-    "mnist": Entry(
-        "digits 0 to 4 for training and 5 to 9 for testing", "mnist", _by_name((), tuple("56789"))
-    ),
+    "mnist": Entry("digits 0 to 4 for training and 5 to 9 for testing", "mnist", _by_name((), tuple("56789"))),
     "ptb": Entry("Penn Treebank: a class is a word, an example a sentence without it", "ptb", penn_treebank.split),
 }
 Name = str | PathLike[str]
@@ -118,7 +113,9 @@ def _entry(name: Name) -> Entry:
         return CATALOGUE.get(str(name)) or Entry("", str(name), held_out)
     if (path := Path(name).expanduser()).exists():
         return Entry("", f"folder-{folders.signature(path)}", held_out, folders.SIZE, path=path)
-    raise InputError(f"There is no data set {str(name)!r}. Choose a folder, tfds:NAME or one of {', '.join(CATALOGUE)}.")
+    raise InputError(
+        f"There is no data set {str(name)!r}. Choose a folder, tfds:NAME or one of {', '.join(CATALOGUE)}."
+    )
 
 
 def _decoded(entry: Entry, size: int | None, per_class: int | None) -> tuple[Classes, np.ndarray]:

@@ -43,9 +43,7 @@ class Classes:
     @cached_property
     def fingerprint(self) -> str:
         """Changes if anything does that an episode could show."""
-        digest = hashlib.sha256(
-            repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode()
-        )
+        digest = hashlib.sha256(repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode())
         digest.update(np.ascontiguousarray(self.x).data)
         digest.update(b"" if self.groups is None else self.groups.astype("<i8").tobytes())
         return digest.hexdigest()[:16]

@@ -53,7 +53,10 @@ def records(path: Path, per_class: int | None = None) -> Iterator[Record]:
 
 def split(classes: Classes, origins: np.ndarray) -> Dataset:
     """The user's train, val and test folders if they hold different classes, and otherwise `held_out`."""
-    names = {part: [classes.names[i] for i in np.unique(classes.labels[origins == part])] for part in ("train", "val", "test")}
+    names = {
+        part: [classes.names[i] for i in np.unique(classes.labels[origins == part])]
+        for part in ("train", "val", "test")
+    }
     if sum(map(len, names.values())) == len(classes.names) and (names["val"] or names["test"]):
         return Dataset(classes, names["val"], names["test"])
     return held_out(classes)

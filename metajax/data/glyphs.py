@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
+from metajax.data.images import pixels
 from metajax.data.sources import Record
 
 CLASSES, DRAWINGS, OVERSAMPLING = 300, 20, 4
@@ -24,4 +25,4 @@ def glyphs(size: int) -> Iterator[Record]:
             canvas = Image.new("L", (side, side))
             for curve in side * bezier @ points:
                 ImageDraw.Draw(canvas).line(curve.ravel().tolist(), fill=255, width=max(1, side // 20))
-            yield Record("train", f"glyph{glyph:03}", np.atleast_3d(canvas.reduce(OVERSAMPLING)))
+            yield Record("train", f"glyph{glyph:03}", pixels(canvas.reduce(OVERSAMPLING)))

@@ -22,7 +22,11 @@ def decode(file: Path | IO[bytes], name: object, grey: bool = False) -> np.ndarr
         image = Image.fromarray(np.round(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, WHITE), image.convert("RGBA"))
-    return np.atleast_3d(image.convert("L" if grey else "RGB"))
+    return pixels(image.convert("L" if grey else "RGB"))
+
+
+def pixels(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
 
 
 def resize(image: np.ndarray, size: int) -> np.ndarray:
@@ -30,7 +34,7 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
     if image.shape[:2] == (size, size):
         return image
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    return np.atleast_3d(picture.resize((size, size), Image.Resampling.LANCZOS))
+    return pixels(picture.resize((size, size), Image.Resampling.LANCZOS))
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
@@ -39,4 +43,4 @@ def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
         return images
     if channels == 3:
         return images.repeat(3, -1)
-    return np.stack([np.atleast_3d(Image.fromarray(image).convert("L")) for image in images])
+    return np.stack([pixels(Image.fromarray(image).convert("L")) for image in images])

@@ -122,7 +122,9 @@ def _local_names(published: list[str], classes: Classes, where: str) -> dict[str
         if found := next((stored[spelling] for spelling in spellings if spelling in stored), None):
             local[name] = found
     if missing := [name for name in published if name not in local]:
-        raise InputError(f"{where} lacks {len(missing)} of the split's {len(published)} classes, such as {missing[0]!r}.")
+        raise InputError(
+            f"{where} lacks {len(missing)} of the split's {len(published)} classes, such as {missing[0]!r}."
+        )
     return local
 
 

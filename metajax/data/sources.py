@@ -67,9 +67,7 @@ def omniglot() -> list[Record]:
 def cifar100() -> list[Record]:
     def parse(path: Path) -> list[Record]:
         with tarfile.open(path, "r|gz") as archive:
-            files = {
-                PurePosixPath(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))
-            }
+            files = {PurePosixPath(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))}
         coarse, fine = (files[f"{level}_label_names.txt"].decode().split() for level in ("coarse", "fine"))
         return [
             Record(split, f"{coarse[row[0]]}/{fine[row[1]]}", row[2:].reshape(3, 32, 32).transpose(1, 2, 0))

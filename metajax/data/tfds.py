@@ -18,7 +18,7 @@ from metajax.data.sources import Record
 from metajax.errors import InputError
 
 
-class _Benchmark(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Benchmark(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Pixels go in a `Tensor` feature, because encoding an `Image` feature takes TensorFlow."""
 
     VERSION = tfds.core.Version("1.0.0")
@@ -32,9 +32,7 @@ class _Benchmark(tfds.core.GeneratorBasedBuilder, skip_registration=True):
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[Any]]:
         records = type(self).records()
-        return {
-            split: self._generate_examples(records, split) for split in sorted({r.split for r in records})
-        }
+        return {split: self._generate_examples(records, split) for split in sorted({r.split for r in records})}
 
     def _generate_examples(self, records: list[Record], split: str) -> Iterator[Any]:
         for key, record in enumerate(records):
@@ -87,22 +85,14 @@ def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
     builder = _stock_builder(name)
     features = builder.info.features
     inputs, label = (builder.info.supervised_keys or ("image", "label"))[:2]
-    labelled = (
-        isinstance(label, str) and label in features and isinstance(features[label], tfds.features.ClassLabel)
-    )
+    labelled = isinstance(label, str) and label in features and isinstance(features[label], tfds.features.ClassLabel)
     if not (
-        labelled
-        and inputs in features
-        and isinstance(features[inputs], tfds.features.Tensor | tfds.features.Image)
+        labelled and inputs in features and isinstance(features[inputs], tfds.features.Tensor | tfds.features.Image)
     ):
-        raise InputError(
-            f"tfds:{name} has no image or tensor with a class label. Its features are {features}."
-        )
+        raise InputError(f"tfds:{name} has no image or tensor with a class label. Its features are {features}.")
     if not builder.is_prepared():
         if importlib.util.find_spec("tensorflow") is None:
-            raise InputError(
-                f"Preparing tfds:{name} takes TensorFlow: install metajax with its tensorflow extra."
-            )
+            raise InputError(f"Preparing tfds:{name} takes TensorFlow: install metajax with its tensorflow extra.")
         _prepare(builder)
 
     # TFDS's own decoder, without TensorFlow, leaves 1-bit pictures as 0 and 1.
@@ -118,9 +108,7 @@ def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
             room[example[label]] -= 1
             x = example[inputs]
             if is_image:
-                x = images.decode(
-                    io.BytesIO(x), f"tfds:{name} {split}[{index}]", features[inputs].shape[-1] == 1
-                )
+                x = images.decode(io.BytesIO(x), f"tfds:{name} {split}[{index}]", features[inputs].shape[-1] == 1)
             yield Record(str(split), features[label].int2str(int(example[label])), np.asarray(x))
 
 
@@ -136,14 +124,10 @@ def _stock_builder(name: str) -> Any:
             folder = cache_folder() / "tfds"  # that copy has no random access, so prepare another
         return tfds.builder(name, data_dir=folder, file_format="array_record")
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        raise InputError(
-            f"tensorflow-datasets cannot build {name!r}: {str(error).splitlines()[0]}"
-        ) from error
+        raise InputError(f"tensorflow-datasets cannot build {name!r}: {str(error).splitlines()[0]}") from error
 
 
 def _prepare(builder: Any) -> None:
-    config = tfds.download.DownloadConfig(
-        manual_dir=os.environ.get("METAJAX_ARCHIVES"), try_download_gcs=False
-    )
+    config = tfds.download.DownloadConfig(manual_dir=os.environ.get("METAJAX_ARCHIVES"), try_download_gcs=False)
     with redirect_stdout(sys.stderr):  # standard output is for results
         builder.download_and_prepare(download_config=config)

@@ -162,18 +162,14 @@ class _Method:
         end = loop.run(task.start, support, key, rule_params=task.rule_params, rule_state=state.get("rule"))
         return self._adapted(task.weights_at(end.weights), support, state, present, None)
 
-    def predict(
-        self, adapted: Adapted, x: Tree, mask: Array | None = None, key: Array | None = None
-    ) -> Array:
+    def predict(self, adapted: Adapted, x: Tree, mask: Array | None = None, key: Array | None = None) -> Array:
         x = batches.zero_padding(x, mask)
         outputs, _ = self.network.apply(adapted.weights, x, statistics=adapted.statistics, mask=mask, key=key)
         return losses.hide_absent(outputs, adapted.present)
 
     def loss(self, params: Tree, episode: Episode, key: Array, state: Tree = None) -> tuple[Array, Aux]:
         support, query, _ = episode = batches.checked_episode(episode)
-        params = jax.tree.map(
-            lambda f, p: lax.stop_gradient(p) if f else p, self.frozen(params, episode), params
-        )
+        params = jax.tree.map(lambda f, p: lax.stop_gradient(p) if f else p, self.frozen(params, episode), params)
         task = self._task(params, support)
         state = self._fresh_state(task, support) if state is None else state
         present = self._present(task, episode)
@@ -182,9 +178,7 @@ class _Method:
         def query_loss(fast: Tree, step: Any = 0) -> tuple[Array, Metrics]:
             adapted = self._adapted(task.weights_at(fast), support, state, present, support_key)
             outputs = self.predict(adapted, query.x, query.mask, jax.random.fold_in(query_key, step))
-            return losses.over_batch(self.task_loss, outputs, query), losses.score(
-                outputs, query, self.task_loss
-            )
+            return losses.over_batch(self.task_loss, outputs, query), losses.score(outputs, query, self.task_loss)
 
         loop = self.train_loop(partial(self._support_loss, task, state, present, True))
         rule = {"rule_params": task.rule_params, "rule_state": state.get("rule")}
@@ -197,9 +191,7 @@ class _Method:
             value, metrics, end = loop.outer_loss(query_loss, task.start, support, inner_key, **rule)
 
         advance = {
-            "statistics": lambda old: update_running(
-                old, self._measure(task.weights_at(task.start), support)
-            ),
+            "statistics": lambda old: update_running(old, self._measure(task.weights_at(task.start), support)),
             "rule": lambda _: lax.stop_gradient(end.rule_state),
             "step": lambda step: step + 1,
         }
@@ -257,7 +249,5 @@ class _Method:
         return losses.over_batch(self.task_loss, outputs, batch)
 
     def _adapted(self, weights: Tree, support: Batch, state: Tree, present: Any, key: Any) -> Adapted:
-        statistics = (
-            self._measure(weights, support, key) if self.norm == "support" else state.get("statistics")
-        )
+        statistics = self._measure(weights, support, key) if self.norm == "support" else state.get("statistics")
         return Adapted(weights, statistics, present)

@@ -24,6 +24,4 @@ def imaml(
     **options: Any,
 ) -> Learner:
     """MAML whose gradient needs only where the inner loop ends. `options` go to `gradient_based`."""
-    return gradient_based(
-        model, loss, inner, steps, gradient=gradients.implicit(proximal, solver_steps), **options
-    )
+    return gradient_based(model, loss, inner, steps, gradient=gradients.implicit(proximal, solver_steps), **options)

@@ -44,7 +44,9 @@ def learn_to_optimize(
 
     def advance(params: Tree, at: Tree, data: Tree, key: Array, steps: int) -> tuple[Array, Tree]:
         """The loss after each step, and where they end."""
-        loop = InnerLoop(problem.loss, rule, steps, gradient=gradient if isinstance(gradient, Gradient) else FIRST_ORDER)
+        loop = InnerLoop(
+            problem.loss, rule, steps, gradient=gradient if isinstance(gradient, Gradient) else FIRST_ORDER
+        )
         loop_key, last_key = jax.random.split(key)
         end = loop.run(at[0], data, loop_key, rule_params=params, rule_state=at[1])
         return jnp.append(end.losses[1:], problem.loss(end.weights, data, last_key)), end[:2]
@@ -54,11 +56,18 @@ def learn_to_optimize(
         carry = {"at": (weights, rule.start(params, weights)), "data": data, "step": jnp.int32(0)}
         if sigma is None:
             return carry
-        return {**carry, "at": jax.tree.map(lambda a: jnp.stack([a, a]), carry["at"]), "xi": optax.tree.zeros_like(params)}
+        return {
+            **carry,
+            "at": jax.tree.map(lambda a: jnp.stack([a, a]), carry["at"]),
+            "xi": optax.tree.zeros_like(params),
+        }
 
     def init_carry(params: Tree, instance: Tree, key: Array) -> Tree:
         # Slots restart at different times, so that each outer step sees early and late truncations.
-        return {**fresh(params, instance), "step": unroll * jax.random.randint(key, (), 0, horizon // unroll, jnp.int32)}
+        return {
+            **fresh(params, instance),
+            "step": unroll * jax.random.randint(key, (), 0, horizon // unroll, jnp.int32),
+        }
 
     def loss(params: Tree, instance: Tree, key: Array, carry: Tree = None) -> tuple[Array, Aux]:
         new = fresh(params, instance)
@@ -84,4 +93,11 @@ def learn_to_optimize(
         weights, data = instance
         return {"loss": advance(params, (weights, None), data, key, horizon)[0][-1]}
 
-    return Learner(lambda key, instance: init_rule(key, instance[0]), None, None, loss, init_carry=init_carry, test=test)  # type: ignore[arg-type]
+    def init(key: Array, instance: Tree) -> Tree:
+        return init_rule(key, instance[0])
+
+    return Learner(init, _not_a_predictor, _not_a_predictor, loss, init_carry=init_carry, test=test)
+
+
+def _not_a_predictor(*_: Tree) -> Tree:
+    raise InputError("A learned optimizer predicts nothing itself. Use it through metajax.optimizers.as_optimizer.")

@@ -34,6 +34,4 @@ def maml_plus_plus(
         early = jnp.maximum(1 - outer_step / anneal_steps, EARLY_SHARE) / steps
         return jnp.full(steps, early).at[-1].set(1 - early * (steps - 1))
 
-    return gradient_based(
-        model, loss, rules.layer_rates(rate, steps), steps, step_weights=step_weights, **options
-    )
+    return gradient_based(model, loss, rules.layer_rates(rate, steps), steps, step_weights=step_weights, **options)

@@ -21,9 +21,7 @@ from metajax.models.lstm import cell, init_cell
 from metajax.types import Learner, Tree
 
 
-def matching(
-    model: Any, scale: float = 10.0, full_context: bool = False, reads: int = 3, **options: Any
-) -> Learner:
+def matching(model: Any, scale: float = 10.0, full_context: bool = False, reads: int = 3, **options: Any) -> Learner:
     """Attend over the support examples. `reads` is K. `options`, such as `fine_tune`, go to `metric_based`."""
     require_at_least(1, reads=reads)
     if scale <= 0:
@@ -31,7 +29,9 @@ def matching(
 
     def init(key: Array, width: int) -> Tree:
         inputs = {"forward": 2, "backward": 2, "reader": 3} if full_context else {}
-        cells = {name: init_cell(jax.random.fold_in(key, i), n * width, width) for i, (name, n) in enumerate(inputs.items())}
+        cells = {
+            name: init_cell(jax.random.fold_in(key, i), n * width, width) for i, (name, n) in enumerate(inputs.items())
+        }
         return {"log_scale": jnp.log(scale), **cells}
 
     def fit(params: Tree, z: Array, labels: Array) -> Tree:

@@ -50,9 +50,7 @@ class ConvBlock(nn.Module):
         # With the scale's sign moved into the kernel, the norm is increasing. It then commutes with the
         # pool, and can run after it on a quarter of the data.
         sign, strides = (jnp.where(scale < 0, -1, 1), (1, 1)) if self.pool else (1, (2, 2))
-        y = lax.conv_general_dilated(
-            x, kernel * sign, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        y = lax.conv_general_dilated(x, kernel * sign, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
         mean, variance = moments(y, mask)
         gain, offset = affine(mean * sign, variance)
         y = nn.max_pool(y, (2, 2), (2, 2), self.pool_padding) if self.pool else y

@@ -20,9 +20,7 @@ def from_linen(module: nn.Module) -> Network:
         with nn.intercept_methods(partial(_set_modes, mask=None, training=False)):
             variables = module.init(key, x, **mode_arguments(module.__call__, False))
         if others := set(variables) - {"params", "batch_stats", "intermediates"}:
-            raise InputError(
-                f"Only params and batch_stats are supported, but the model has {sorted(others)}."
-            )
+            raise InputError(f"Only params and batch_stats are supported, but the model has {sorted(others)}.")
         return variables.get("params", {})
 
     def apply(
@@ -46,9 +44,7 @@ def from_linen(module: nn.Module) -> Network:
     return Network(init, apply)
 
 
-def _set_modes(
-    call: Callable[..., Any], args: Any, kwargs: Any, context: Any, *, mask: Any, training: bool
-) -> Any:
+def _set_modes(call: Callable[..., Any], args: Any, kwargs: Any, context: Any, *, mask: Any, training: bool) -> Any:
     layer = context.module
     if context.method_name != "__call__":
         return call(*args, **kwargs)

@@ -30,13 +30,9 @@ class MLP(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         x = x.reshape(len(x), -1)
         for i, width in enumerate(self.hidden):
-            x = nn.Dense(width, use_bias=not self.batch_norm, kernel_init=self.kernel_init, name=f"dense{i}")(
-                x
-            )
+            x = nn.Dense(width, use_bias=not self.batch_norm, kernel_init=self.kernel_init, name=f"dense{i}")(x)
             if self.batch_norm:
-                x = nn.BatchNorm(not train, epsilon=self.epsilon, use_scale=self.norm_scale, name=f"norm{i}")(
-                    x
-                )
+                x = nn.BatchNorm(not train, epsilon=self.epsilon, use_scale=self.norm_scale, name=f"norm{i}")(x)
             x = self.activation(x)
         if self.outputs is None:
             return x

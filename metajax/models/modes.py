@@ -25,7 +25,7 @@ def moments(x: Array, mask: Array | None, features: Any = -1) -> tuple[Array, Ar
     return mean.squeeze(axes), variance.squeeze(axes)
 
 
-def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, bool]:
+def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, Any]:
     """Values for the usual ways in which a module asks whether it is training."""
     meanings = dict.fromkeys(("train", "training", "is_training"), training)
     meanings |= dict.fromkeys(("deterministic", "use_running_average"), not training)

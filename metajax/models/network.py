@@ -40,6 +40,4 @@ def _from_flax(model: Any) -> Network:
 
     if isinstance(model, nnx.nnx.Module):
         return nnx.from_nnx(model)
-    raise InputError(
-        f"A model is a Flax Linen or NNX module, or a metajax.Model(init, apply), not {model!r}."
-    )
+    raise InputError(f"A model is a Flax Linen or NNX module, or a metajax.Model(init, apply), not {model!r}.")

@@ -1,5 +1,6 @@
 """NNX modules as networks. Each call works on a copy, so the user's module never changes."""
 
+import types
 from typing import Any
 
 import jax
@@ -11,12 +12,12 @@ from metajax.types import Network, Tree
 
 
 def from_nnx(module: nnx.Module) -> Network:
-    graph, params, rest = nnx.split(nnx.clone(module), nnx.Param, ...)
+    graph, params, *rest = nnx.split(nnx.clone(module), nnx.Param, ...)
 
     def apply(
         weights: Tree, x: Tree, *, statistics: Tree = None, mask: Any = None, key: Array | None = None
     ) -> tuple[Array, Tree]:
-        copy: Any = nnx.merge(graph, weights, rest, copy=True)
+        copy: Any = nnx.merge(graph, weights, *rest, copy=True)
         used = dict(statistics or {})
         for index, (path, layer) in enumerate(nnx.iter_graph(copy)):
             if isinstance(layer, nnx.BatchNorm):
@@ -33,7 +34,9 @@ def from_nnx(module: nnx.Module) -> Network:
 
 def _override_call(layer: Any, call: Any) -> None:
     kind = type(layer)
-    object.__setattr__(layer, "__class__", type(kind)(kind.__name__, (kind,), {"__call__": call}))
+    object.__setattr__(
+        layer, "__class__", types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(__call__=call))
+    )
 
 
 def _set_statistics(layer: Any, name: str, used: dict[str, Tree], mask: Any, measure: bool) -> None:

@@ -63,12 +63,8 @@ def patches(x: Array, geometry: Geometry) -> Array:
 def _native(x: Array, kernel: Array, geometry: Geometry) -> Array:
     space = tuple(range(1, x.ndim - 1))
     channels_last = (0, x.ndim - 1, *space)
-    layout = lax.ConvDimensionNumbers(
-        channels_last, (x.ndim - 1, x.ndim - 2, *range(len(space))), channels_last
-    )
-    return lax.conv_general_dilated(
-        x, kernel, geometry.strides, geometry.padding, None, geometry.dilation, layout
-    )
+    layout = lax.ConvDimensionNumbers(channels_last, (x.ndim - 1, x.ndim - 2, *range(len(space))), channels_last)
+    return lax.conv_general_dilated(x, kernel, geometry.strides, geometry.padding, None, geometry.dilation, layout)
 
 
 def _by_xla(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
@@ -110,9 +106,7 @@ def _kernel(x: Array, g: Array, geometry: Geometry) -> Array:
         return rows.T @ g if rows.shape[1] < g.shape[1] else lax.optimization_barrier(g.T @ rows).T
 
     example_bytes = math.prod(geometry.output_space + geometry.window) * x.shape[-1] * x.dtype.itemsize
-    chunk = max(
-        n for n in range(1, len(x) + 1) if n == 1 or (len(x) % n == 0 and n * example_bytes <= CHUNK_BYTES)
-    )
+    chunk = max(n for n in range(1, len(x) + 1) if n == 1 or (len(x) % n == 0 and n * example_bytes <= CHUNK_BYTES))
     if chunk == len(x):
         total = product(x, g)
     else:
@@ -159,7 +153,7 @@ def _batch(operands: Any, axes: Any, *, unknown: str, geometry: Geometry) -> tup
 
 
 conv_p = Primitive("metajax_conv")
-conv_p.def_impl(jax.jit(conv_p.bind, static_argnames=("unknown", "geometry")))
+conv_p.def_impl(_on_cpu)
 conv_p.def_abstract_eval(lambda a, b, **params: a.update(shape=_shape(a, b, **params), weak_type=False))
 ad.defbilinear(conv_p, partial(_transpose, 0), partial(_transpose, 1))
 batching.primitive_batchers[conv_p] = _batch

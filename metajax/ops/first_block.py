@@ -16,11 +16,7 @@ from metajax.ops.pool import larger
 
 
 def normalised_conv(
-    x: Array,
-    kernel: Array,
-    affine: Callable[[Array, Array], tuple[Array, Array]],
-    mask: Array | None,
-    pool: bool,
+    x: Array, kernel: Array, affine: Callable[[Array, Array], tuple[Array, Array]], mask: Array | None, pool: bool
 ) -> Array:
     """A SAME 3x3 convolution y, then y·gain + offset, then a 2x2 max-pool or else a stride of 2.
 
@@ -43,7 +39,7 @@ def normalised_conv(
         return zero_padding(jnp.concatenate([*taps, ones], -1), mask).reshape(n * height * width, -1)
 
     corners = [rows(*corner) for corner in itertools.product(range(2 if pool else 1), repeat=2)]
-    gram = sum(corner.T @ corner for corner in corners)
+    gram = reduce(jnp.add, [corner.T @ corner for corner in corners])
     gram = gram / gram[-1, -1]  # the column of ones counts the patches, and sums them
     mean = gram[-1, :-1]
     covariance = gram[:-1, :-1] - jnp.outer(mean, mean)

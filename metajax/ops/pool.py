@@ -20,9 +20,7 @@ def _larger_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return larger(a, b), lax.select(a >= b, *tangents)
 
 
-def max_pool(
-    x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
-) -> Array:
+def max_pool(x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]) -> Array:
     """The same values and derivatives as `lax.reduce_window` with `lax.max`; one entry per axis of `x`."""
     if any(low or high for low, high in padding):
         x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), [(*pad, 0) for pad in padding])

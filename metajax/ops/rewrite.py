@@ -43,7 +43,7 @@ def _rewrite(value: Any) -> Any:
     return tuple(map(_rewrite, value)) if type(value) is tuple else value
 
 
-def _rewrite_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
+def _rewrite_equation(equation: Any) -> Any:
     choose = _REPLACEMENTS.get(equation.primitive.name)
     if choose is None:
         return equation.replace(params={name: _rewrite(value) for name, value in equation.params.items()})

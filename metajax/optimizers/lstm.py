@@ -74,7 +74,9 @@ def gated_lstm(hidden: int = 20, rate: float = 0.01, p: float = 10.0) -> Rule:
     def start(count: int) -> Tree:
         return tuple(jnp.zeros((rows, count)) for rows in (hidden, hidden, 2))
 
-    return _coordinatewise(init, start, step, ())._replace(recipe=("gated_lstm", {"hidden": hidden, "rate": rate, "p": p}))
+    return _coordinatewise(init, start, step, ())._replace(
+        recipe=("gated_lstm", {"hidden": hidden, "rate": rate, "p": p})
+    )
 
 
 def _coordinatewise(
@@ -113,6 +115,6 @@ def _coordinatewise(
             for i in chosen:
                 piece, flat = jnp.split(flat, [jnp.size(leaves[i])])
                 leaves[i] = piece.reshape(jnp.shape(leaves[i])).astype(jnp.result_type(leaves[i]))
-        return structure.unflatten(leaves), new_state
+        return jax.tree.unflatten(structure, leaves), new_state
 
     return Rule(start_tree, step_tree, lambda key, _: [init(k) for k in jax.random.split(key, len(groups) + 1)])

@@ -36,9 +36,7 @@ def quadratics(size: int = 10) -> Problem:
     return Problem(sample, lambda theta, data, _: jnp.square(data[0] @ theta - data[1]).sum())
 
 
-def supervised(
-    model: Any, examples: Batch, batch_size: int = 128, loss: losses.Loss = losses.cross_entropy
-) -> Problem:
+def supervised(model: Any, examples: Batch, batch_size: int = 128, loss: losses.Loss = losses.cross_entropy) -> Problem:
     """Training `model`, from its own random initialisation, on random mini-batches of `examples`."""
     network, x, y = as_network(model), jnp.asarray(examples.x), jnp.asarray(examples.y)
 
@@ -51,11 +49,7 @@ def supervised(
 
 
 def loss_curve(
-    problem: Problem,
-    inner: Rule | optax.GradientTransformation,
-    steps: int,
-    key: Array,
-    rule_params: Tree = None,
+    problem: Problem, inner: Rule | optax.GradientTransformation, steps: int, key: Array, rule_params: Tree = None
 ) -> Array:
     """`[steps + 1]`: the loss of one instance after 0, 1, ... steps. `vmap` it over keys for many."""
     sample_key, run_key = jax.random.split(key)

@@ -35,7 +35,13 @@ REPTILE = table(
     features=("adam", 3e-3, 5, 50, 10, 6_000, 4),
 )
 # Fifty steps make each validation episode costly.
-REPTILE_SHARED = {"inner_batch": 10, "outer_rate": 1.0, "queries": 1, "validate_every": 2_000, "validation_episodes": 200}
+REPTILE_SHARED = {
+    "inner_batch": 10,
+    "outer_rate": 1.0,
+    "queries": 1,
+    "validate_every": 2_000,
+    "validation_episodes": 200,
+}
 
 
 def common_arguments(settings: Settings) -> dict[str, Any]:

@@ -34,9 +34,7 @@ def by_kind(
     base: Mapping[str, Settings], everywhere: Settings | None = None, **changes: Settings
 ) -> dict[str, Settings]:
     """The `base` defaults, with some changed for every kind of data and some for one."""
-    return {
-        kind: {**settings, **(everywhere or {}), **changes.get(kind, {})} for kind, settings in base.items()
-    }
+    return {kind: {**settings, **(everywhere or {}), **changes.get(kind, {})} for kind, settings in base.items()}
 
 
 def table(columns: tuple[str, ...], **rows: tuple[Any, ...]) -> dict[str, Settings]:

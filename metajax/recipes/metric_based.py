@@ -45,7 +45,11 @@ METHODS = {
     "proto-maml": Method(
         "first-order MAML from a head made of the class means",
         _proto_maml,
-        by_kind(DEFAULTS, {"norm": "support", "inner_rate": 0.01, "inner_steps": 1}, characters={"train_ways": 20, "queries": 3}),
+        by_kind(
+            DEFAULTS,
+            {"norm": "support", "inner_rate": 0.01, "inner_steps": 1},
+            characters={"train_ways": 20, "queries": 3},
+        ),
         fixed_ways=False,
     ),
 }

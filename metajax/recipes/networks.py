@@ -17,9 +17,7 @@ def network(settings: Settings, outputs: int | None) -> Any:
     require_at_least(1, width=width)
     head = jax.nn.initializers.zeros if settings.get("zero_head") else jax.nn.initializers.glorot_uniform()
     if name == "mlp":
-        return models.MLP(
-            outputs, (width, width), batch_norm=settings["kind"] != "regression", head_init=head
-        )
+        return models.MLP(outputs, (width, width), batch_norm=settings["kind"] != "regression", head_init=head)
     if name == "cloze":
         return models.ClozeEncoder(width=width)
     if name not in NETWORKS:

@@ -43,9 +43,7 @@ def train(
         raise InputError("A new run needs a method and a data set. `metajax list` shows them.")
     settings = resolve(**choices)
     lasting = {name: value for name, value in settings.items() if name != "steps"}
-    return setup(settings).train(
-        folder=out, settings=lasting, max_minutes=max_minutes, progress_bar=progress_bar
-    )
+    return setup(settings).train(folder=out, settings=lasting, max_minutes=max_minutes, progress_bar=progress_bar)
 
 
 class Trained(NamedTuple):
@@ -90,10 +88,7 @@ def open_run(path: str | PathLike[str]) -> Trained:
         labels = jax.numpy.zeros((count, 1)) if regression else jax.numpy.arange(count)
         batch = Batch(jax.numpy.zeros((count, *settings["example_shape"])), labels)
         params = learner.init(jax.random.key(0), Episode(batch, batch))
-        return {
-            "params": params,
-            "state": learner.init_state and learner.init_state(params, Episode(batch, batch)),
-        }
+        return {"params": params, "state": learner.init_state and learner.init_state(params, Episode(batch, batch))}
 
     arrays, details = storage.load(folder.weights_file)
     stored = jax.device_put(storage.from_arrays(arrays, jax.eval_shape(untrained), folder.weights_file))

@@ -29,7 +29,7 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
     defaults = method_named(method).defaults.get(kind)
     if defaults is None:
         raise InputError(f"{method} does not do {kind}, which is what {data} needs.")
-    settings = {"ways": 5, "shots": 10 if kind == REGRESSION else 1, "seed": 0, "norm": "support", "size": 0}
+    settings: Settings = {"ways": 5, "shots": 10 if kind == REGRESSION else 1, "seed": 0, "norm": "support", "size": 0}
     settings |= {"validate_every": 500, "validation_episodes": 500, "train_ways": 0, "train_shots": 0}
     settings |= {"decay_steps": defaults["steps"], **defaults}
     for name, value in choices.items():
@@ -78,14 +78,10 @@ def setup(settings: Settings) -> Setup:
     )
 
 
-def tasks(
-    settings: Settings, name: str, split: str, ways: int, shots: int, queries: int | None = None
-) -> Tasks:
+def tasks(settings: Settings, name: str, split: str, ways: int, shots: int, queries: int | None = None) -> Tasks:
     """Episodes from any data set, in the shape that the model of these settings takes."""
     if (name == SINUSOID) != (settings["kind"] == REGRESSION):
-        raise InputError(
-            f"A model for {settings['data']} cannot be used on {name}: only one is a regression."
-        )
+        raise InputError(f"A model for {settings['data']} cannot be used on {name}: only one is a regression.")
     if name == SINUSOID:
         return data.sinusoids(shots, queries or REGRESSION_TEST_QUERIES)
     shape = tuple(settings["example_shape"])

@@ -13,7 +13,7 @@ from metajax.errors import require_at_least
 from metajax.soft.knn import Prototypes, soft_knn, to_probabilistic
 from metajax.types import Batch, Tree
 
-SHARPNESS = 100  # inverse distances differ little, so labels need large entries to give confident logits
+SHARPNESS = 10  # inverse distances differ little, so labels need large entries to give confident logits
 
 
 def learn_prototypes(
@@ -30,11 +30,12 @@ def learn_prototypes(
     def in_data_units(params: Tree) -> Tree:
         points, labels = params
         # Labels that sum to zero over the prototypes cancel what all inverse distances have in common.
-        contrasts = SHARPNESS * (labels - labels.mean(0)) + labels.mean(0)
-        return centre + spread * points, radius * contrasts / 10
+        contrasts = SHARPNESS * (labels - labels.mean(0)) + labels.mean(0) / SHARPNESS
+        return centre + spread * points, radius * contrasts
 
     def loss(params: Tree, batch: Batch) -> Array:
-        return losses.cross_entropy(soft_knn(*in_data_units(params), batch.x), batch.y)
+        points, labels = in_data_units(params)
+        return losses.cross_entropy(soft_knn(points, labels, batch.x), batch.y)
 
     @jax.jit
     def descend(x: Array, y: Array, key: Array) -> Tree:

@@ -23,7 +23,7 @@ def use_all_cores() -> None:
 
     Call it before any JAX operation. A count that was already chosen is left alone.
     """
-    chosen = jax.config.jax_num_cpu_devices > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if chosen:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -104,9 +104,7 @@ def reduce_tasks(
         mine = jax.tree.map(lambda a: a.reshape(layout.rounds, layout.micro_batch, *a.shape[1:]), mine)
         shapes, _ = function.eval_shape(shared, *jax.tree.map(lambda a: a[0], mine))  # type: ignore[attr-defined]
         total, kept = lax.scan(add, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes), mine)
-        return total, jax.tree.map(
-            lambda a: a.reshape(layout.rounds * layout.micro_batch, *a.shape[2:]), kept
-        )
+        return total, jax.tree.map(lambda a: a.reshape(layout.rounds * layout.micro_batch, *a.shape[2:]), kept)
 
     def on_each_device(shared: Tree, mine: Tree) -> tuple[Tree, Tree]:
         total, kept = on_one_device(shared, mine)
@@ -116,9 +114,7 @@ def reduce_tasks(
     if len(layout.devices) > 1:
         # With check_vma, JAX would sum the inner gradients of different tasks over the devices.
         specs = (jax.P(), jax.P(AXIS))
-        run = jax.shard_map(
-            on_each_device, mesh=layout.mesh, in_specs=specs, out_specs=specs, check_vma=False
-        )
+        run = jax.shard_map(on_each_device, mesh=layout.mesh, in_specs=specs, out_specs=specs, check_vma=False)
     total, kept = run(shared, (tasks, indices))
     return total, jax.tree.map(lambda a: a[: layout.tasks], kept)
 

@@ -45,9 +45,7 @@ class Score(NamedTuple):
 
     def __str__(self) -> str:
         percent = self.metric == "accuracy"
-        figures = (
-            f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
-        )
+        figures = f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
         setting = "transductive" if self.transductive else "inductive"
         return f"{self.metric} {figures} ({len(self.values)} episodes, {setting})"
 
@@ -69,12 +67,7 @@ def evaluate(
 
 
 def evaluator(
-    learner: Learner,
-    tasks: Tasks,
-    episodes: int,
-    key: Array,
-    devices: Devices = None,
-    micro_batch: int | None = None,
+    learner: Learner, tasks: Tasks, episodes: int, key: Array, devices: Devices = None, micro_batch: int | None = None
 ) -> Callable[[Tree, Tree], Score]:
     """`evaluate` as a function of `(params, state)` that compiles once."""
     require_at_least(1, episodes=episodes)
@@ -106,7 +99,7 @@ def evaluator(
         replicate = plan(chunk, None, devices).replicate
         params, state = replicate((params, state))
         if embedded := embed_once(params, state):
-            run_chunk, arguments = on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key))
+            run_chunk, arguments = (on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key)))
         else:
             run_chunk, arguments = on_examples, replicate((params, state, source, key))
         results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
@@ -123,9 +116,7 @@ def evaluator(
     return score
 
 
-def score_episode(
-    learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None
-) -> Metrics:
+def score_episode(learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None) -> Metrics:
     if test := getattr(learner, "test", None):
         return test(params, episode, key, **given(state=state))
     support, query, classes = batches.checked_episode(episode)

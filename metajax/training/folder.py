@@ -57,9 +57,8 @@ class RunFolder:
     @contextmanager
     def training(self, settings: dict[str, Any], steps: int) -> Iterator[None]:
         """Create the run, or check that it is the same one, and keep other processes out of it."""
-        if self.path.exists() and not self.record_file.exists():
-            if not self.path.is_dir() or any(self.path.glob("[!.]*")):
-                raise InputError(f"{self.path} exists and is not a run folder. Choose a new or empty folder.")
+        if not self.record_file.exists() and (self.path.is_file() or any(self.path.glob("[!.]*"))):
+            raise InputError(f"{self.path} exists and is not a run folder. Choose a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -74,9 +73,7 @@ class RunFolder:
             yield
 
     def has_checkpoint(self) -> bool:
-        return self.weights_file.exists() or any(
-            path.name.isdigit() for path in self.path.glob("checkpoints/*")
-        )
+        return self.weights_file.exists() or any(path.name.isdigit() for path in self.path.glob("checkpoints/*"))
 
     def save_checkpoint(self, step: int, tree: Tree) -> None:
         import orbax.checkpoint as ocp  # a second to import, which a new run need not wait for
@@ -92,15 +89,11 @@ class RunFolder:
             step = manager.latest_step()
             newest = self.path / "checkpoints" / str(step)
             if step is None:
-                raise InputError(
-                    f"{self.path} has weights but no checkpoint to resume from. Use another folder."
-                )
+                raise InputError(f"{self.path} has weights but no checkpoint to resume from. Use another folder.")
             try:
                 arrays = manager.restore(step, args=ocp.args.StandardRestore())
             except Exception as error:  # orbax and tensorstore raise many kinds
-                raise InputError(
-                    f"{newest} is damaged. Move it away to resume from the one before."
-                ) from error
+                raise InputError(f"{newest} is damaged. Move it away to resume from the one before.") from error
         return storage.from_arrays(arrays, like, newest)
 
     def history(self) -> list[Line]:

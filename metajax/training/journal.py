@@ -62,9 +62,7 @@ class Journal:
                 self._began -= float(stored["seconds"])
                 print(f"resuming from step {progress.step}", file=sys.stderr)
             step = int(progress.step)
-            self.history = [
-                line for line in self.folder.history() if line["step"] <= step and self._scheduled(line)
-            ]
+            self.history = [line for line in self.folder.history() if line["step"] <= step and self._scheduled(line)]
             self.folder.rewrite_history(self.history)
             with self.folder.logging(step + 1) as self._write:
                 yield progress
@@ -79,7 +77,7 @@ class Journal:
         step = int(progress.step)
         if step % self._log_every == 0:
             self._log_totals(progress)
-            progress = progress._replace(totals={name: np.float32(0) for name in progress.totals})
+            progress = progress._replace(totals=jax.tree.map(lambda _: np.float32(0), progress.totals))
         if step % self._validate_every == 0:
             self._best = self._better(progress)
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
@@ -120,9 +118,7 @@ class Journal:
 
     def _export(self, best: Best) -> None:
         if self.folder:
-            storage.save(
-                self.folder.weights_file, {"params": best.params, "state": best.state}, step=int(best.step)
-            )
+            storage.save(self.folder.weights_file, {"params": best.params, "state": best.state}, step=int(best.step))
 
     def _better(self, progress: Progress) -> Best:
         if self._validate is None:

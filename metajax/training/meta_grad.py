@@ -45,9 +45,7 @@ def meta_grad(
             def share_of_loss(params: Tree) -> tuple[Array, Aux]:
                 last_real = jnp.minimum(indices, count - 1)
                 loss, aux = vmap_tasks(lambda *task: task_loss(params, *task), *tasks, last_real)
-                return _share_of_mean(loss, indices, count), aux._replace(
-                    metrics={**aux.metrics, "loss": loss}
-                )
+                return _share_of_mean(loss, indices, count), aux._replace(metrics={**aux.metrics, "loss": loss})
 
             grads, aux = jax.grad(share_of_loss, has_aux=True)(params)
             new_state = jax.tree.map(lambda a: _share_of_mean(a, indices, count), aux.state)
@@ -77,7 +75,5 @@ def _task_count(episodes: Tree) -> int:
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(episodes)}
     if len(lengths) != 1 or () in lengths:
         shapes = jax.tree.map(jnp.shape, episodes)
-        raise InputError(
-            f"Every array of the episodes needs the same leading task axis, but they are {shapes}."
-        )
+        raise InputError(f"Every array of the episodes needs the same leading task axis, but they are {shapes}.")
     return lengths.pop()[0]

@@ -64,9 +64,7 @@ class Stepper:
         progress, finite = self._advance(progress, self._source, self._key, until)
         for ok, cause in zip(jax.device_get(finite), CAUSES, strict=True):
             if not ok:
-                return progress, DivergenceError(
-                    f"Training stopped at step {int(progress.step) + 1}. {cause}"
-                )
+                return progress, DivergenceError(f"Training stopped at step {int(progress.step) + 1}. {cause}")
         return progress, None
 
     def _start(self, source: Any, key: Array, params: Tree) -> Progress:
@@ -81,9 +79,7 @@ class Stepper:
         carry = init_carry and jax.vmap(init_carry, (None, 0, 0))(params, episodes, carry_keys)
         progress = Progress(jnp.int32(0), params, self._optimizer.init(params), state, carry, sampler, {})
         progress = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), progress)  # no weak types
-        _, aux = jax.eval_shape(
-            self._gradient, progress.params, episodes, key, progress.state, progress.carry
-        )
+        _, aux = jax.eval_shape(self._gradient, progress.params, episodes, key, progress.state, progress.carry)
         return progress._replace(totals={name: jnp.zeros((), jnp.float32) for name in aux.metrics})
 
     def _episodes(self, source: Any, key: Array, sampler: Tree, step: Any) -> Tree:

@@ -91,10 +91,7 @@ def train(
         "validation_data": validation and [*_describe(validation), validation_episodes, validate_every],
     }
 
-    with (
-        journal.opened(stepper.start(init_key, params), settings, steps) as progress,
-        _held_signals() as caught,
-    ):
+    with journal.opened(stepper.start(init_key, params), settings, steps) as progress, _held_signals() as caught:
         step, stride, failure = int(progress.step), 1, None
         hidden = None if progress_bar is None else not progress_bar
         with tqdm(total=max(steps, step), initial=step, unit="step", disable=hidden, smoothing=0.1) as bar:
@@ -124,12 +121,7 @@ def _describe(tasks: Tasks) -> list[Any]:
 
 
 def _latest(history: list[Line]) -> Line:
-    return {
-        name: value
-        for line in history[-100:]
-        for name, value in line.items()
-        if name not in ("step", "seconds")
-    }
+    return {name: value for line in history[-100:] for name, value in line.items() if name not in ("step", "seconds")}
 
 
 @contextmanager

@@ -25,7 +25,13 @@ class Verifier(NamedTuple):
 
 
 def verifier(
-    learner: Learner, params: Tree, validation: Tasks, episodes: int = 200, key: Array | None = None, *, state: Tree = None
+    learner: Learner,
+    params: Tree,
+    validation: Tasks,
+    episodes: int = 200,
+    key: Array | None = None,
+    *,
+    state: Tree = None,
 ) -> Verifier:
     """The similarity of a Siamese or Prototypical learner, with the threshold that is best on `validation`."""
     require_at_least(1, episodes=episodes)
@@ -41,7 +47,8 @@ def verifier(
         return z
 
     def compare(z: Array, other: Array) -> Array:
-        assert (head := learner.on_embeddings)
+        head = learner.on_embeddings
+        assert head
         fitted = head.adapt({**params, "embedding": {}}, Batch(z[None], jnp.ones((1, 1))), key)
         return head.predict(fitted, other[None])[0, 0]
 
@@ -50,7 +57,11 @@ def verifier(
         support, query, _ = source.sample(key)
         each_with_each = jax.vmap(jax.vmap(compare, (None, 0)), (0, None))
         real = [jnp.ones(len(batch.y), bool) if batch.mask is None else batch.mask for batch in (support, query)]
-        return each_with_each(embed(support.x), embed(query.x)), support.y[:, None] == query.y, jnp.outer(*real)
+        return (
+            each_with_each(embed(support.x), embed(query.x)),
+            support.y[:, None] == query.y,
+            real[0][:, None] & real[1],
+        )
 
     source = as_pytree(validation)
     scores, same, real = map(np.stack, zip(*(pairs(source, k) for k in jax.random.split(key, episodes)), strict=True))

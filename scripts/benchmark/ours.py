@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import CONVOLUTIONAL, RATE, SINUSOID_POINTS, SINUSOID_TASKS, Workload
+from workloads import CONVOLUTIONAL, LSTM_PROBLEMS, LSTM_UNROLL, RATE, SINUSOID_POINTS, SINUSOID_TASKS, Workload
 
 import metajax as mj
 
@@ -27,9 +27,7 @@ class StockConv4(nn.Module):
 
 def learner_for(w):
     outputs = None if w.method == "protonet" else w.ways
-    model = (
-        StockConv4(w) if w.stock else mj.models.Conv4(outputs, w.filters, w.pooled, spatial_mean=not w.pooled)
-    )
+    model = StockConv4(w) if w.stock else mj.models.Conv4(outputs, w.filters, w.pooled, spatial_mean=not w.pooled)
     options = {} if w.method == "protonet" else {"inner": optax.sgd(RATE), "steps": w.steps}
     return getattr(mj, w.method)(model, norm="transductive", **options)
 
@@ -52,21 +50,32 @@ def sinusoid(steps=100):
 
     def step(carry, key):
         params, moments = carry
-        grads, _ = mj.meta_grad(learner)(
-            params, jax.vmap(tasks.sample)(jax.random.split(key, SINUSOID_TASKS)), key
-        )
+        grads, _ = mj.meta_grad(learner)(params, jax.vmap(tasks.sample)(jax.random.split(key, SINUSOID_TASKS)), key)
         updates, moments = optimizer.update(grads, moments)
         return (optax.apply_updates(params, updates), moments), None
 
     key = jax.random.key(0)
     params = learner.init(key, tasks.sample(key))
-    run = jax.jit(
-        lambda params: jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(key, steps))
-    )
+    run = jax.jit(lambda params: jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(key, steps)))
     return lambda: jax.block_until_ready(run(params)), steps
 
 
+def lstm_optimizer():
+    key, optimizer = jax.random.key(0), optax.adam(1e-3)
+    examples = mj.Batch(jax.random.uniform(key, (1_000, 784)), jnp.arange(1_000) % 10)
+    problem = mj.optimizers.problems.supervised(mj.models.MLP(10, (20,), nn.sigmoid), examples)
+    learner = mj.learn_to_optimize(mj.optimizers.lstm(), problem, unroll=LSTM_UNROLL)
+    keys = jax.random.split(key, LSTM_PROBLEMS)
+    instances, params = jax.vmap(problem.sample)(keys), learner.init(key, problem.sample(key))
+    carry = jax.vmap(learner.init_carry, (None, 0, 0))(params, instances, keys)
+
+    @jax.jit
+    def step(params, moments, instances, carry):
+        grads, aux = mj.meta_grad(learner)(params, instances, key, carry=carry)
+        return optimizer.update(grads, moments), aux.carry
+
+    return lambda: jax.block_until_ready(step(params, optimizer.init(params), instances, carry)), 1
+
+
 def prepare(name, variant):
-    return (
-        convolutional(CONVOLUTIONAL[name]) if name in CONVOLUTIONAL else globals()[name.replace("-", "_")]()
-    )
+    return convolutional(CONVOLUTIONAL[name]) if name in CONVOLUTIONAL else globals()[name.replace("-", "_")]()

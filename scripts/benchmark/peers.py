@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import func, nn
 from torch.nn import functional
-from workloads import CONVOLUTIONAL, RATE, SINUSOID_POINTS, SINUSOID_TASKS
+from workloads import CONVOLUTIONAL, LSTM_PROBLEMS, LSTM_UNROLL, RATE, SINUSOID_POINTS, SINUSOID_TASKS
 
 
 def conv4(w):
@@ -27,9 +27,7 @@ def plain(model, loss, steps, tasks, second_order=True):
         for _ in range(steps):
             value = loss(func.functional_call(model, fast, support_x), support_y)
             slopes = torch.autograd.grad(value, tuple(fast.values()), create_graph=second_order)
-            fast = {
-                name: fast[name].add(slope, alpha=-RATE) for name, slope in zip(fast, slopes, strict=True)
-            }
+            fast = {name: fast[name].add(slope, alpha=-RATE) for name, slope in zip(fast, slopes, strict=True)}
         loss(func.functional_call(model, fast, query_x), query_y).backward()
 
 
@@ -77,13 +75,7 @@ def prototypes(model, loss, ways, tasks):
         loss(-torch.cdist(query, centres).square(), query_y).backward()
 
 
-MAML = {
-    "loop": plain,
-    "channels-last": plain,
-    "vmap": vectorised,
-    "higher": by_higher,
-    "torchopt": by_torchopt,
-}
+MAML = {"loop": plain, "channels-last": plain, "vmap": vectorised, "higher": by_higher, "torchopt": by_torchopt}
 
 
 def convolutional(w, variant):
@@ -109,6 +101,44 @@ def sinusoid(variant):
         y = (0.1 + 4.9 * amplitude) * torch.sin(x - math.pi * phase)
         optimizer.zero_grad()
         MAML[variant](model, functional.mse_loss, 1, (x[0], y[0], x[1], y[1]))
+        optimizer.step()
+
+    return step, 1
+
+
+def lstm_optimizer(variant):
+    fused = variant == "nn.LSTM"
+    lstm = nn.LSTM(2, 20, 2) if fused else nn.ModuleList([nn.LSTMCell(2, 20), nn.LSTMCell(20, 20)])
+    output = nn.Linear(20, 1, bias=False)
+    optimizer = torch.optim.Adam([*lstm.parameters(), *output.parameters()], 1e-3, fused=True)
+    images, labels, sizes = torch.rand(1_000, 784), torch.arange(1_000) % 10, [784 * 20, 20, 20 * 10, 10]
+
+    def slope_at(theta):
+        theta, chosen = theta.detach().requires_grad_(), torch.randint(1_000, (128,))
+        w1, b1, w2, b2 = theta.split(sizes)
+        logits = torch.addmm(b2, torch.addmm(b1, images[chosen], w1.view(784, 20)).sigmoid(), w2.view(20, 10))
+        return torch.autograd.grad(functional.cross_entropy(logits, labels[chosen]), theta)[0]
+
+    def recur(x, state):
+        if fused:
+            x, state = lstm(x[None], state)
+            return x[0], state
+        first = lstm[0](x, state and state[0])
+        second = lstm[1](first[0], state and state[1])
+        return second[0], (first, second)
+
+    def step():
+        optimizer.zero_grad()
+        for _ in range(LSTM_PROBLEMS):
+            theta, state, total = 0.01 * torch.randn(sum(sizes)), None, 0
+            slope = slope_at(theta)
+            for _ in range(LSTM_UNROLL):
+                features = [slope.abs().clamp(min=math.exp(-10)).log() / 10, (math.exp(10) * slope).clamp(-1, 1)]
+                x, state = recur(torch.stack(features, 1), state)
+                theta = theta + 0.1 * output(x)[:, 0]
+                slope = slope_at(theta)
+                total = total + slope @ theta  # the loss's derivative, without a second backward pass
+            total.backward()
         optimizer.step()
 
     return step, 1

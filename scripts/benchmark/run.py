@@ -9,7 +9,6 @@ import json
 import multiprocessing
 import platform
 import resource
-import statistics
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import click
+from table import speed_table
 from workloads import CONVOLUTIONAL, NAMES, SECOND_ORDER, peer_variants
 
 SECONDS, FEWEST_CALLS = 2.0, 3
@@ -70,34 +70,6 @@ def alone(function, *args):
         return process.submit(function, *args).result()
 
 
-def report(results):
-    lines = [
-        "| workload | metajax, ms | fastest PyTorch, ms | ratio | compile, s | memory, MB | PyTorch's, MB |",
-        "|" + " --- |" * 7,
-    ]
-    ratios = {}
-    for name, sides in results["workloads"].items():
-        ours, (variant, peer) = (
-            sides["metajax"],
-            min(sides["pytorch"].items(), key=lambda item: item[1]["ms"]),
-        )
-        ratios[name] = peer["ms"] / ours["ms"]
-        lines.append(
-            f"| {name} | {ours['ms']:.4g} | {peer['ms']:.4g} ({variant}) | **{ratios[name]:.2f}x** "
-            f"| {ours['compile_seconds']:.1f} | {ours['megabytes']:.0f} | {peer['megabytes']:.0f} |"
-        )
-    if SECOND_ORDER.keys() <= ratios.keys():
-        mean = statistics.geometric_mean(ratios[name] for name in SECOND_ORDER)
-        lines.append(f"\nGeometric mean of the first four, which are second-order: **{mean:.2f}x**.")
-    if overhead := results.get("overhead"):
-        bare, whole = overhead["bare_ms"], overhead["train_ms"]
-        lines.append(
-            f"\nA whole step of `mj.train` on omniglot-5w1s, with sampling, Adam and logs, takes {whole:.1f} ms "
-            f"on average, against {bare:.1f} ms for the bare meta-gradient ({whole / bare - 1:+.1%})."
-        )
-    return "\n".join([*lines, f"\nMeasured on {results['machine']}."])
-
-
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*NAMES, "overhead"]))
 @click.option("--save", is_flag=True, help="Record a full run in experiments/results/speed.json.")
@@ -105,10 +77,8 @@ def main(names, save):
     if save and names:
         raise click.UsageError("Only a run of every workload can be saved.")
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "higher", "torchopt"))
-    results = {
-        "machine": f"{multiprocessing.cpu_count()} {platform.machine()} cores, with {packages}",
-        "workloads": {},
-    }
+    machine = f"{multiprocessing.cpu_count()} {platform.machine()} cores, with {packages}"
+    results = {"machine": machine, "second_order": list(SECOND_ORDER), "workloads": {}}
     for name in names or [*NAMES, "overhead"]:
         click.echo(name, err=True)
         if name == "overhead":
@@ -118,7 +88,7 @@ def main(names, save):
             "pytorch": {variant: alone(time_side, "peers", name, variant) for variant in peer_variants(name)},
             "metajax": alone(time_side, "ours", name, None),
         }
-    click.echo(report(results))
+    click.echo(speed_table(results))
     if save:
         RESULTS.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -37,11 +37,15 @@ CONVOLUTIONAL = {
 
 # Whole outer steps, with sampling and Adam.
 SINUSOID_TASKS, SINUSOID_POINTS = 25, 10
-NAMES = [*CONVOLUTIONAL, "sinusoid"]
+# The paper's 784-20-10 network on batches of 128, one truncation of each problem.
+LSTM_PROBLEMS, LSTM_UNROLL = 2, 20
+NAMES = [*CONVOLUTIONAL, "sinusoid", "lstm-optimizer"]
 
 
 def peer_variants(name):
     if name == "sinusoid":
         return ["loop", "vmap", "higher", "torchopt"]
+    if name == "lstm-optimizer":
+        return ["nn.LSTM", "nn.LSTMCell"]
     second_order = CONVOLUTIONAL[name].method == "maml"
     return ["loop", "channels-last", *(["vmap", "higher", "torchopt"] if second_order else [])]

@@ -1,10 +1,10 @@
 """The real data sets, against their published splits and statistics."""
 
 import importlib.util
+import json
 import os
 
 import numpy as np
-import optax
 import pytest
 
 import metajax as mj
@@ -40,9 +40,7 @@ def test_lakes_test_classes_are_the_evaluation_archive(archives):
 def test_cifar_splits(archives, published_splits, name):
     data = mj.data.load(name)
     for part in PARTS:
-        published = (
-            (published_splits / f"cifar100/splits/{name.replace('-', '_')}/{part}.txt").read_text().split()
-        )
+        published = (published_splits / f"cifar100/splits/{name.replace('-', '_')}/{part}.txt").read_text().split()
         assert sorted(name.split("/")[1] for name in getattr(data, part).names) == published
     means = mj.data.examples(name, "train").x.mean((0, 1, 2), dtype=np.float64)
     assert means == pytest.approx([0.507075, 0.486549, 0.440918], abs=1e-5)
@@ -68,14 +66,24 @@ def test_a_stock_tfds_builder_gives_the_same_mnist(archives, tmp_path):
         f"--out={tmp_path}/run",
         env=environment,
     )
-    stock = python(
-        "-c", "import metajax; print(metajax.data.load('tfds:mnist').all.fingerprint)", env=environment
-    )
+    stock = python("-c", "import metajax; print(metajax.data.load('tfds:mnist').all.fingerprint)", env=environment)
     assert stock.stdout.strip() == mj.data.load("mnist").all.fingerprint
 
 
-def test_maml_learns_omniglot(archives):
-    settings = mj.recipes.resolve("maml", "omniglot", steps=80, width=32)
-    setup = mj.recipes.setup(settings)
-    run = setup.train(validation=None, optimizer=optax.adam(3e-3))
-    assert mj.evaluate(setup.learner, run.params, setup.validation, 100).mean > 0.65
+def test_maml_learns_omniglot(archives, tmp_path):
+    python("-m", "metajax", *f"train --method maml --data omniglot --steps 100 --out {tmp_path}".split())
+    score = json.loads(python("-m", "metajax", "eval", tmp_path, "--split=val", "--episodes=100", "--json").stdout)
+    assert score["accuracy"] > 0.7
+
+
+def test_penn_treebank_hides_the_word_and_holds_out_words_and_text(archives):
+    data = mj.data.load("ptb")
+    words = [{name.split("/", 1)[1] for name in getattr(data, part).names} for part in PARTS]
+    assert len(set.union(*words)) == sum(map(len, words))
+    vocabulary = ["", "_", *sorted(set((archives / "ptb.train.txt").read_text().split()))]
+    text = (archives / "ptb.test.txt").read_text()
+    for row, label in list(zip(data.test.x, data.test.labels, strict=True))[::50]:
+        word, shown = data.test.names[label].split("/", 1)[1], [vocabulary[token] for token in row]
+        assert word not in shown
+        assert shown[len(shown) // 2] == "_"
+        assert " ".join(word if token == "_" else token for token in shown).strip() in text

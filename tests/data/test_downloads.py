@@ -29,16 +29,9 @@ def served(tmp_path, monkeypatch):
     """A look-alike MNIST, as the files that the server offers. A pair is (content, claimed length)."""
     files = {}
     for prefix, split in (("train", "train"), ("t10k", "test")):
-        files |= {
-            f"{prefix}-images-idx3-ubyte.gz": idx(IMAGES, 16),
-            f"{prefix}-labels-idx1-ubyte.gz": idx(LABELS, 8),
-        }
-        records = [
-            sources.Record(split, str(label), image) for label, image in zip(LABELS, IMAGES, strict=True)
-        ]
-        monkeypatch.setitem(
-            sources.FINGERPRINTS, f"{prefix}-images-idx3-ubyte.gz", sources.fingerprint(records)
-        )
+        files |= {f"{prefix}-images-idx3-ubyte.gz": idx(IMAGES, 16), f"{prefix}-labels-idx1-ubyte.gz": idx(LABELS, 8)}
+        records = [sources.Record(split, str(label), image) for label, image in zip(LABELS, IMAGES, strict=True)]
+        monkeypatch.setitem(sources.FINGERPRINTS, f"{prefix}-images-idx3-ubyte.gz", sources.fingerprint(records))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -69,10 +62,7 @@ def test_downloads_once_and_then_needs_neither_network_nor_tfds(served, capsys):
     assert capsys.readouterr().out == ""
     served.clear()
     assert mj.data.load("mnist", size=14).test.x.shape == (20, 14, 14, 1)
-    python(
-        "-c",
-        "import sys; sys.modules['tensorflow_datasets'] = None; import metajax; metajax.data.load('mnist')",
-    )
+    python("-c", "import sys; sys.modules['tensorflow_datasets'] = None; import metajax; metajax.data.load('mnist')")
 
 
 @pytest.mark.parametrize(
@@ -120,9 +110,7 @@ def test_mini_imagenet_from_a_folder(tmp_path, monkeypatch):
         mj.data.load("mini-imagenet")
     last.write_bytes(good)
     data = mj.data.load("mini-imagenet")
-    assert [split.x.shape for split in (data.train, data.val, data.test)] == [
-        (n, 84, 84, 3) for n in (64, 16, 20)
-    ]
+    assert [split.x.shape for split in (data.train, data.val, data.test)] == [(n, 84, 84, 3) for n in (64, 16, 20)]
 
 
 @pytest.mark.parametrize("name", ["omnigolt", "tfds:no_such_set", "tfds:someone:else"])

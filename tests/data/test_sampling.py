@@ -32,12 +32,7 @@ def test_every_ordered_draw_is_equally_likely():
     assert_uniform(draws, 5 * 4 * 3)
 
 
-@given(
-    st.lists(st.integers(6, 9), min_size=4, max_size=8),
-    st.integers(1, 4),
-    st.integers(1, 3),
-    st.integers(1, 3),
-)
+@given(st.lists(st.integers(6, 9), min_size=4, max_size=8), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3))
 def test_episodes_are_well_formed(counts, ways, shots, queries):
     support, query, classes = many(mj.data.episodes(numbered(counts).all, ways, shots, queries), 20)
     assert (np.diff(np.sort(classes)) > 0).all()
@@ -104,7 +99,5 @@ def test_sinusoids_are_mamls():
     assert_close(basis @ weights, y, atol=1e-4)
     amplitude, phase = np.linalg.norm(weights, axis=1), np.arctan2(weights[:, 1], weights[:, 0])
     assert_close(
-        [float(f(a)) for a in (amplitude, phase, x) for f in (np.min, np.max)],
-        [0.1, 5, 0, np.pi, -5, 5],
-        atol=0.05,
+        [float(f(a)) for a in (amplitude, phase, x) for f in (np.min, np.max)], [0.1, 5, 0, np.pi, -5, 5], atol=0.05
     )

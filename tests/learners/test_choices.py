@@ -23,11 +23,7 @@ from tests.helpers import (
 
 NET = mj.models.MLP(3, (4, 4))
 PARTS = {"all": "all", "head": "head", "pattern": "dense0", "low-rank": mj.parts.low_rank(1)}
-RULES = {
-    "adam": optax.adam(0.05),
-    "rates": mj.rules.learned_rates(0.2),
-    "layer rates": mj.rules.layer_rates(0.2, 2),
-}
+RULES = {"adam": optax.adam(0.05), "rates": mj.rules.learned_rates(0.2), "layer rates": mj.rules.layer_rates(0.2, 2)}
 GRADIENTS = {
     "checkpointed": mj.gradients.unrolled(checkpoint=True),
     "truncated": mj.gradients.truncated(1),
@@ -105,11 +101,7 @@ def test_senseless_options_are_refused_when_built(options):
 )
 def test_adaptive_optimizers_with_dead_units_and_unused_weights(inner):
     def init(key, x):
-        return {
-            "in": jax.random.normal(key, (6, 4)),
-            "out": jax.random.normal(key, (4, 3)),
-            "unused": jnp.ones(2),
-        }
+        return {"in": jax.random.normal(key, (6, 4)), "out": jax.random.normal(key, (4, 3)), "unused": jnp.ones(2)}
 
     model = mj.Model(init, lambda w, x: jax.nn.relu(x @ w["in"] - jnp.array([0, 0, 0, 1e3])) @ w["out"])
     params, episode = init(KEY, None), random_episode()
@@ -120,9 +112,7 @@ def test_adaptive_optimizers_with_dead_units_and_unused_weights(inner):
 
 
 def test_inner_adam_is_still_exact_elsewhere(float64):
-    assert_matches_finite_differences(
-        mj.maml(smooth_net(), inner=optax.adam(0.05), steps=5), random_episode()
-    )
+    assert_matches_finite_differences(mj.maml(smooth_net(), inner=optax.adam(0.05), steps=5), random_episode())
 
 
 def test_soft_labels_and_any_loss_agree_with_the_defaults():
@@ -132,8 +122,7 @@ def test_soft_labels_and_any_loss_agree_with_the_defaults():
     expected = meta_gradient(mj.maml(NET), params, episode)
     assert_close(meta_gradient(mj.maml(NET), params, soft), expected)
     assert_close(
-        meta_gradient(mj.maml(NET, optax.softmax_cross_entropy_with_integer_labels), params, episode),
-        expected,
+        meta_gradient(mj.maml(NET, optax.softmax_cross_entropy_with_integer_labels), params, episode), expected
     )
 
 
@@ -156,9 +145,7 @@ def test_anil_runs_the_body_once_per_task():
     calls = []
 
     def apply(w, x):
-        features = jax.pure_callback(
-            lambda x: calls.append(1) or x, jax.ShapeDtypeStruct(x.shape, x.dtype), x
-        )
+        features = jax.pure_callback(lambda x: calls.append(1) or x, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
         return features @ w["body"] @ w["head"]
 
     learner = mj.anil(mj.Model(None, apply), steps=7, norm="transductive")
@@ -193,7 +180,5 @@ def test_memory_from_5_to_50_steps(options, growth):
 def test_the_program_does_not_grow_with_the_steps():
     episode = random_episode()
     params = mj.maml(NET).init(KEY, episode)
-    few, many = (
-        primitives(jax.grad(mj.maml(NET, steps=n).loss, has_aux=True), params, episode, KEY) for n in (5, 50)
-    )
+    few, many = (primitives(jax.grad(mj.maml(NET, steps=n).loss, has_aux=True), params, episode, KEY) for n in (5, 50))
     assert few == many

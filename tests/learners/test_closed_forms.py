@@ -56,14 +56,10 @@ def test_test_steps():
     episode, learner = linear_episode(), mj.maml(LINEAR, MSE, SGD, steps=1, test_steps=4)
     outputs = learner.predict(learner.adapt(THETA, episode.support, KEY), episode.query.x)
     assert_exact(outputs, episode.query.x @ descend(episode, 4))
-    assert_exact(
-        learner.loss(THETA, episode, KEY)[0], MSE(episode.query.x @ descend(episode, 1), episode.query.y)
-    )
+    assert_exact(learner.loss(THETA, episode, KEY)[0], MSE(episode.query.x @ descend(episode, 1), episode.query.y))
 
 
-@pytest.mark.parametrize(
-    ("gradient", "through"), [(mj.gradients.unrolled(), 1), (mj.gradients.first_order(), 0)]
-)
+@pytest.mark.parametrize(("gradient", "through"), [(mj.gradients.unrolled(), 1), (mj.gradients.first_order(), 0)])
 def test_meta_sgd_moves_its_rates_and_otherwise_equals_maml(gradient, through):
     episode, learner = linear_episode(), mj.meta_sgd(LINEAR, MSE, RATE, gradient=gradient)
     grads = meta_gradient(learner, {**learner.init(KEY, episode), "weights": THETA}, episode)
@@ -74,9 +70,7 @@ def test_meta_sgd_moves_its_rates_and_otherwise_equals_maml(gradient, through):
 def test_reptile_is_the_distance_travelled_and_with_one_step_joint_training():
     episode = linear_episode()
     assert_exact(meta_gradient(mj.reptile(LINEAR, MSE, SGD, 4), THETA, episode), THETA - descend(episode, 4))
-    assert_exact(
-        meta_gradient(mj.reptile(LINEAR, MSE, SGD, 1), THETA, episode), RATE * slope(episode.support, THETA)
-    )
+    assert_exact(meta_gradient(mj.reptile(LINEAR, MSE, SGD, 1), THETA, episode), RATE * slope(episode.support, THETA))
 
 
 def test_reptile_carries_adam_only_when_asked():
@@ -102,9 +96,7 @@ def test_reptiles_outer_schedule_reaches_both_ends():
             return linear_episode()
 
     learner, outer = mj.reptile(LINEAR, MSE, SGD, 3), optax.sgd(optax.linear_schedule(1.0, 0.0, 2))
-    one, two, three = (
-        mj.train(learner, OneTask(), outer, n, 1, params=THETA, devices=1).params for n in (1, 2, 3)
-    )
+    one, two, three = (mj.train(learner, OneTask(), outer, n, 1, params=THETA, devices=1).params for n in (1, 2, 3))
     assert_exact(one, descend(linear_episode(), 3))
     assert distance(one, two) > 1e-3
     assert_exact(three, two)
@@ -116,23 +108,18 @@ def test_implicit_gradient():
     optimum = solve(hessian + strength * EYE, pull + strength * THETA)
     learner = mj.imaml(LINEAR, MSE, SGD, steps=200, proximal=strength, solver_steps=3)
     assert_exact(learner.adapt(THETA, episode.support, KEY).weights, optimum)
-    assert_exact(
-        meta_gradient(learner, THETA, episode), solve(EYE + hessian / strength, slope(episode.query, optimum))
-    )
+    assert_exact(meta_gradient(learner, THETA, episode), solve(EYE + hessian / strength, slope(episode.query, optimum)))
 
     hasty = mj.imaml(LINEAR, MSE, SGD, steps=200, proximal=strength, solver_steps=1)
     target = slope(episode.query, optimum)
     left = (EYE + hessian / strength) @ meta_gradient(hasty, THETA, episode) - target
     assert_exact(
-        hasty.loss(THETA, episode, KEY)[1].metrics["solver_residual"],
-        np.linalg.norm(left) / np.linalg.norm(target),
+        hasty.loss(THETA, episode, KEY)[1].metrics["solver_residual"], np.linalg.norm(left) / np.linalg.norm(target)
     )
 
 
 def test_implicit_equals_unrolled_also_for_weights_that_do_not_adapt():
-    model = mj.Model(
-        lambda key, x: {"body": jnp.eye(3), "top": THETA}, lambda w, x: jnp.tanh(x @ w["body"]) @ w["top"]
-    )
+    model = mj.Model(lambda key, x: {"body": jnp.eye(3), "top": THETA}, lambda w, x: jnp.tanh(x @ w["body"]) @ w["top"])
     episode, implicit = linear_episode(), mj.gradients.implicit(1.0, solver_steps=6)
     ours, unrolled = (
         meta_gradient(mj.maml(model, MSE, SGD, 300, adapt="top", gradient=g), model.init(KEY, None), episode)
@@ -142,9 +129,7 @@ def test_implicit_equals_unrolled_also_for_weights_that_do_not_adapt():
     assert_close(ours, unrolled, 1e-7, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("outer_step", "weights"), [(0, [0.5, 0.5]), (5, [0.25, 0.75]), (99, [0.015, 0.985])]
-)
+@pytest.mark.parametrize(("outer_step", "weights"), [(0, [0.5, 0.5]), (5, [0.25, 0.75]), (99, [0.015, 0.985])])
 def test_multi_step_loss(outer_step, weights):
     episode, learner = linear_episode(), mj.maml_plus_plus(LINEAR, MSE, RATE, steps=2, anneal_steps=10)
     params = {**learner.init(KEY, episode), "weights": THETA}

@@ -34,16 +34,12 @@ NET, EMBEDDING = smooth_net(batch_norm=True), smooth_net(None, batch_norm=True)
 SGD = optax.sgd(0.5)
 LEARNERS = {
     "maml": Case(lambda: mj.maml(NET, inner=SGD, steps=2)),
-    "maml, mini-batches": Case(
-        lambda: mj.maml(NET, inner=optax.sgd(0.3, momentum=0.5), steps=3, batch_size=4)
-    ),
+    "maml, mini-batches": Case(lambda: mj.maml(NET, inner=optax.sgd(0.3, momentum=0.5), steps=3, batch_size=4)),
     "maml, running": Case(lambda: mj.maml(NET, inner=SGD, steps=2, norm="running")),
     "maml, transductive": Case(lambda: mj.maml(NET, inner=SGD, steps=2, norm="transductive")),
     "fomaml": Case(lambda: mj.fomaml(NET, inner=SGD, steps=2), exact=False),
     "reptile": Case(
-        lambda: mj.reptile(
-            NET, inner=optax.adam(0.03, b1=0.0), steps=8, batch_size=4, carry_inner_state=True
-        ),
+        lambda: mj.reptile(NET, inner=optax.adam(0.03, b1=0.0), steps=8, batch_size=4, carry_inner_state=True),
         exact=False,
         optimizer=optax.sgd(0.5),
     ),
@@ -53,6 +49,16 @@ LEARNERS = {
     "low-rank": Case(lambda: mj.maml(NET, inner=SGD, steps=3, adapt=mj.parts.low_rank(2))),
     "maml-plus-plus": Case(lambda: mj.maml_plus_plus(NET, rate=0.5, steps=2, anneal_steps=50)),
     "imaml": Case(lambda: mj.imaml(NET, inner=optax.sgd(0.3), steps=8, proximal=1.0), exact=False),
+    "meta-lstm": Case(lambda: mj.meta_lstm(NET, rate=0.5, steps=2, hidden=3), exact=False),
+    "protonet": Case(lambda: mj.protonet(EMBEDDING, ways=3)),
+    "protonet, transductive": Case(lambda: mj.protonet(EMBEDDING, ways=3, norm="transductive")),
+    "matching": Case(lambda: mj.matching(EMBEDDING, ways=3, norm="running", fine_tune=optax.sgd(0.01))),
+    "matching, full context": Case(lambda: mj.matching(EMBEDDING, ways=3, full_context=True)),
+    "siamese": Case(lambda: mj.siamese(EMBEDDING, ways=3)),
+    "siamese, contrastive": Case(lambda: mj.siamese(EMBEDDING, "contrastive", ways=3)),
+    "siamese, triplet": Case(lambda: mj.siamese(EMBEDDING, "triplet", ways=3)),
+    "ridge": Case(lambda: mj.ridge(EMBEDDING, ways=3)),
+    "proto-maml": Case(lambda: mj.proto_maml(EMBEDDING, steps=2, ways=3), exact=False),
 }
 
 pytestmark = pytest.mark.parametrize("name", LEARNERS)
@@ -106,9 +112,7 @@ def test_queries_inform_each_other_only_if_transductive(name):
 def test_padding_changes_nothing(name):
     _, _, gradient, predict = built(name)
     support, query, _ = episode = random_episode()
-    assert_close(
-        gradient(mj.Episode(padded(support), padded(query)), KEY), gradient(episode, KEY), 1e-3, 1e-4
-    )
+    assert_close(gradient(mj.Episode(padded(support), padded(query)), KEY), gradient(episode, KEY), 1e-3, 1e-4)
     assert_close(predict(padded(support), query.x), predict(support, query.x), atol=1e-4)
 
 
@@ -133,8 +137,9 @@ def test_learns_and_evaluation_leaves_no_trace(name):
     learner, data = built(name).learner, blobs(classes=100)
     train, test = (mj.data.episodes(split, 3, 2, 4) for split in (data.train, data.test))
     run = mj.train(learner, train, LEARNERS[name].optimizer, steps=400, tasks_per_step=8, devices=1)
+    untrained = mj.evaluate(learner, built(name).params, test, 200, state=run.state, devices=1)
     before = jax.tree.map(np.array, (run.params, run.state))
     score = mj.evaluate(learner, run.params, test, episodes=200, state=run.state, devices=1)
-    assert score.mean > 0.6  # chance is 1/3, and the nearest centroid of the raw features 0.46
+    assert score.mean > max(0.6, untrained.mean + 0.05)  # chance is 1/3
     assert score.transductive == learner.transductive
     assert_identical((run.params, run.state), before)

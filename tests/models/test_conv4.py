@@ -23,12 +23,7 @@ def textbook(model, weights, x, mask):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [
-        ((8, 12, 3), {}),
-        ((9, 10, 1), {}),
-        ((10, 7, 1), {"pool": False}),
-        ((7, 7, 3), {"pool_padding": "SAME"}),
-    ],
+    [((8, 12, 3), {}), ((9, 10, 1), {}), ((10, 7, 1), {"pool": False}), ((7, 7, 3), {"pool_padding": "SAME"})],
 )
 @pytest.mark.parametrize("masked", [False, True])
 def test_equals_the_textbook_network(shape, options, masked, float64):

@@ -95,9 +95,7 @@ def test_batch_norm_is_flaxs_own():
     variables = module.init(KEY, x, False)
     outputs, statistics = mj.as_network(module).apply(variables["params"], x)
     convolved = nn.Conv(4, (3, 3)).apply({"params": variables["params"]["Conv_0"]}, x)
-    assert_close(
-        statistics["BatchNorm_0"], {"mean": convolved.mean((0, 1, 2)), "var": convolved.var((0, 1, 2))}
-    )
+    assert_close(statistics["BatchNorm_0"], {"mean": convolved.mean((0, 1, 2)), "var": convolved.var((0, 1, 2))})
     assert_close(outputs, module.apply({**variables, "batch_stats": statistics}, x, False))
 
 
@@ -120,12 +118,8 @@ def test_dropout_keys_differ_by_task_and_by_inner_and_outer_step():
             jax.debug.callback(lambda draw: seen.append(float(draw)), jax.random.uniform(key))
         return x * weights
 
-    learner = mj.maml(
-        mj.Model(lambda key, x: jnp.ones(1), apply), mj.losses.mse, steps=3, norm="transductive"
-    )
-    mj.train(
-        learner, mj.data.sinusoids(), optax.sgd(0.0), steps=2, tasks_per_step=2, devices=1, micro_batch=1
-    )
+    learner = mj.maml(mj.Model(lambda key, x: jnp.ones(1), apply), mj.losses.mse, steps=3, norm="transductive")
+    mj.train(learner, mj.data.sinusoids(), optax.sgd(0.0), steps=2, tasks_per_step=2, devices=1, micro_batch=1)
     jax.effects_barrier()
     assert len(set(seen)) == 2 * 2 * (3 + 1)
 

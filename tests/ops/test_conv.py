@@ -24,9 +24,7 @@ def derivatives(function, arguments):
     """The value, and the first and second derivatives of a non-linear function of it."""
     gradient = jax.grad(lambda arguments: jnp.sin(function(*arguments)).sum())
     second = jax.grad(lambda arguments: optax.tree.norm(gradient(arguments), squared=True))
-    return jax.jit(lambda a: (function(*a), gradient(a), second(a), jax.jvp(gradient, (a,), (a,))[1]))(
-        arguments
-    )
+    return jax.jit(lambda a: (function(*a), gradient(a), second(a), jax.jvp(gradient, (a,), (a,))[1]))(arguments)
 
 
 def assert_same_when_tuned(function, arguments, gone):
@@ -38,26 +36,17 @@ def between(low, high):
     return st.integers(low, high)
 
 
-AXIS = st.tuples(
-    between(4, 9), between(1, 4), between(1, 3), st.tuples(between(-1, 3), between(0, 3)), between(1, 2)
-)
+AXIS = st.tuples(between(4, 9), between(1, 4), between(1, 3), st.tuples(between(-1, 3), between(0, 3)), between(1, 2))
 
 
 @settings(max_examples=40)
-@given(
-    st.lists(AXIS, min_size=1, max_size=2),
-    between(1, 3),
-    st.sampled_from([1, 3, 9]),
-    st.sampled_from([2, 10]),
-)
+@given(st.lists(AXIS, min_size=1, max_size=2), between(1, 3), st.sampled_from([1, 3, 9]), st.sampled_from([2, 10]))
 def test_convolution_matches_xla(axes, batch, inputs, outputs):
     geometry = conv.Geometry(*zip(*axes, strict=True))
     assume(min(geometry.output_space) > 0)
 
     def function(x, kernel):  # channels first, which is not the primitive's own layout
-        return lax.conv_general_dilated(
-            x, kernel, geometry.strides, geometry.padding, None, geometry.dilation
-        )
+        return lax.conv_general_dilated(x, kernel, geometry.strides, geometry.padding, None, geometry.dilation)
 
     with jax.enable_x64():
         arguments = normal((batch, inputs, *geometry.space), (outputs, inputs, *geometry.window))
@@ -86,32 +75,24 @@ def test_vmap(axes, float64):
         if axis is not None:
             shape.insert(axis, 3)
     arguments = normal(*shapes)
-    ours, theirs = (
-        jax.vmap(lambda *a, f=f: derivatives(f, a), axes) for f in (mj.tuned(same_conv), same_conv)
-    )
+    ours, theirs = (jax.vmap(lambda *a, f=f: derivatives(f, a), axes) for f in (mj.tuned(same_conv), same_conv))
     assert_close(ours(*arguments), theirs(*arguments), 1e-8, 1e-8)
 
 
 @given(st.tuples(between(4, 9), between(4, 9)), *[st.tuples(between(1, 3), between(1, 3))] * 2, st.booleans())
 def test_pooling_matches_xla_even_on_ties(space, window, strides, same):
     def function(x):
-        return lax.reduce_window(
-            x, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), "SAME" if same else "VALID"
-        )
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), "SAME" if same else "VALID")
 
     x = jnp.round(*normal((2, *space, 3)))
     assert "reduce_window_max" not in primitives(mj.tuned(function), x)
-    ours, theirs = (
-        jax.value_and_grad(lambda x, f=f: jnp.sin(f(x)).sum()) for f in (mj.tuned(function), function)
-    )
+    ours, theirs = (jax.value_and_grad(lambda x, f=f: jnp.sin(f(x)).sum()) for f in (mj.tuned(function), function))
     assert_close(jax.jit(ours)(x), jax.jit(theirs)(x))
 
 
 def test_rewrites_inside_control_flow_and_runs_eagerly(float64):
     def function(x, kernel):
-        block = jax.checkpoint(
-            lambda x: lax.cond(x.sum() > 0, same_conv, lambda x, k: -same_conv(x, k), x, kernel)
-        )
+        block = jax.checkpoint(lambda x: lax.cond(x.sum() > 0, same_conv, lambda x, k: -same_conv(x, k), x, kernel))
         return lax.scan(lambda x, _: (jax.jit(block)(x) / 9, None), x, length=2)[0]
 
     arguments = normal((2, 4, 4, 3), (3, 3, 3, 3))
@@ -134,9 +115,7 @@ def test_a_meta_gradient_lowers_for_accelerators(platform):
     learner = mj.maml(mj.models.Conv4(2, 8), steps=2)
     batch = mj.Batch(jnp.ones((2, 16, 16, 1)), jnp.arange(2))
     arguments = (jax.eval_shape(learner.init, KEY, mj.Episode(batch, batch)), mj.Episode(batch, batch), KEY)
-    exported = jax.export.export(jax.jit(jax.grad(learner.loss, has_aux=True)), platforms=[platform])(
-        *arguments
-    )
+    exported = jax.export.export(jax.jit(jax.grad(learner.loss, has_aux=True)), platforms=[platform])(*arguments)
     assert "stablehlo.convolution" in exported.mlir_module()
 
 

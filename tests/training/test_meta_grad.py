@@ -24,9 +24,7 @@ def test_any_layout_gives_the_closed_form(count, devices, micro_batch):
     assert_close((grads, aux.metrics["adapted"]), ((1 + tasks.mean()) / 2, (1 + tasks) / 2))
     assert_close((aux.state["mean"], aux.carry), (tasks.mean(), 11 * tasks))
     assert aux.state["count"] == 2**24 + 1
-    assert_close(
-        aux.metrics["draw"], np.array([jax.random.uniform(jax.random.fold_in(KEY, i)) for i in range(count)])
-    )
+    assert_close(aux.metrics["draw"], np.array([jax.random.uniform(jax.random.fold_in(KEY, i)) for i in range(count)]))
 
 
 @pytest.mark.parametrize("layout", [{}, {"devices": 1, "micro_batch": 1}])

@@ -40,16 +40,12 @@ def test_a_paused_run_equals_an_unbroken_one(tmp_path, capsys):
     data = blobs()
     learner = mj.reptile(smooth_net(batch_norm=True), batch_size=4, carry_inner_state=True, norm="running")
     tasks, validation = (mj.data.episodes(split, 3, 2) for split in (data.train, data.val))
-    setup = mj.Setup(
-        learner, tasks, optax.adam(0.01), 13, 5, validation, validate_every=4, validation_episodes=8
-    )
+    setup = mj.Setup(learner, tasks, optax.adam(0.01), 13, 5, validation, validate_every=4, validation_episodes=8)
     unbroken = setup.train(log_every=3)
     setup.train(steps=7, log_every=3, folder=tmp_path)
     resumed = setup.train(log_every=3, folder=tmp_path)
     assert "resuming from step 7" in capsys.readouterr().err
-    assert_identical(
-        (resumed.last, resumed.params, resumed.state), (unbroken.last, unbroken.params, unbroken.state)
-    )
+    assert_identical((resumed.last, resumed.params, resumed.state), (unbroken.last, unbroken.params, unbroken.state))
     assert without_times(RunFolder(tmp_path).history()) == without_times(unbroken.history)
     assert (tmp_path / "curves.png").stat().st_size > 1000
     assert any((tmp_path / "tensorboard").iterdir())
@@ -57,29 +53,15 @@ def test_a_paused_run_equals_an_unbroken_one(tmp_path, capsys):
 
 def test_the_step_and_the_validation_compile_once(tmp_path, caplog):
     with jax.log_compiles():
-        count(
-            tmp_path,
-            9,
-            validation=mj.data.sinusoids(),
-            validate_every=3,
-            validation_episodes=250,
-            devices=None,
-        )
-    compiled = [
-        record.getMessage() for record in caplog.records if record.getMessage().startswith("Compiling")
-    ]
+        count(tmp_path, 9, validation=mj.data.sinusoids(), validate_every=3, validation_episodes=250, devices=None)
+    compiled = [record.getMessage() for record in caplog.records if record.getMessage().startswith("Compiling")]
     assert [sum(name in line for line in compiled) for name in ("_steps", "run_chunk")] == [1, 1]
 
 
 @pytest.mark.parametrize(("peak", "kept"), [(4, 4), (9, 7)])
 def test_keeps_the_best_step_on_validation(tmp_path, peak, kept):
     run = count(
-        tmp_path,
-        7,
-        counter(peak=peak),
-        validation=mj.data.sinusoids(),
-        validate_every=2,
-        validation_episodes=4,
+        tmp_path, 7, counter(peak=peak), validation=mj.data.sinusoids(), validate_every=2, validation_episodes=4
     )
     assert (run.best_step, run.params, run.last.params) == (kept, kept, 7)
     assert [line["loss"] for line in run.history if "loss" in line] == [-0.5, -2.5, -4.5, -6]
@@ -105,9 +87,7 @@ def test_nan_in_the_data_is_blamed_on_the_data():
         mj.train(mj.maml(mj.models.MLP(), mj.losses.mse), tasks, COUNTING, 1, devices=1)
 
 
-@pytest.mark.parametrize(
-    "change", [{"tasks_per_step": 3}, {"key": jax.random.key(1)}, {"settings": {"rate": 2}}]
-)
+@pytest.mark.parametrize("change", [{"tasks_per_step": 3}, {"key": jax.random.key(1)}, {"settings": {"rate": 2}}])
 def test_other_settings_are_refused_and_nothing_is_lost(tmp_path, change):
     count(tmp_path, 3, settings={"rate": 1})
     before = {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()}
@@ -147,6 +127,7 @@ def test_ctrl_c_saves_first(tmp_path, monkeypatch):
         return record(self, progress)
 
     monkeypatch.setattr(Journal, "record", interrupted)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with pytest.raises(KeyboardInterrupt):
         count(tmp_path, 100)
     assert count(tmp_path, 0).step == 4
@@ -161,9 +142,7 @@ def test_carry_belongs_to_its_slot_and_only_init_and_loss_are_needed(tmp_path):
         return params, mj.Aux({}, carry={**carry, "age": carry["age"] + 1})
 
     learner = SimpleNamespace(
-        init=lambda key, episode: 0.0,
-        init_carry=lambda params, episode, key: {"age": 0, "key": key},
-        loss=loss,
+        init=lambda key, episode: 0.0, init_carry=lambda params, episode, key: {"age": 0, "key": key}, loss=loss
     )
     first = count(tmp_path, 2, learner, tasks_per_step=5, devices=None).last.carry
     later = count(tmp_path, 3, learner, tasks_per_step=5, devices=1).last.carry
@@ -179,19 +158,14 @@ def test_a_source_learns_from_each_tasks_metrics(tmp_path):
         sample=lambda key, state: state,
         update=lambda state, episodes, metrics: metrics["loss"].sum(),
     )
-    learner = SimpleNamespace(
-        init=lambda key, episode: 0.0, loss=lambda params, task, key: (task, mj.Aux({}))
-    )
+    learner = SimpleNamespace(init=lambda key, episode: 0.0, loss=lambda params, task, key: (task, mj.Aux({})))
     for steps in (2, 4):
         run = mj.train(learner, source, COUNTING, steps, tasks_per_step=3, folder=tmp_path)
     assert run.last.sampler == 3**4
 
 
 def test_training_is_the_five_line_loop():
-    learner, episode = (
-        mj.maml(mj.models.MLP(), mj.losses.mse, optax.sgd(0.01)),
-        mj.data.sinusoids().sample(KEY),
-    )
+    learner, episode = (mj.maml(mj.models.MLP(), mj.losses.mse, optax.sgd(0.01)), mj.data.sinusoids().sample(KEY))
     params = start = learner.init(KEY, episode)
     gradient = jax.jit(jax.grad(learner.loss, has_aux=True))
     for _ in range(3):

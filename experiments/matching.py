@@ -1,0 +1,118 @@
+"""Vinyals et al. 2016, "Matching Networks for One Shot Learning".
+
+The paper gives no optimizer, schedule, temperature, fine-tuning recipe or text encoder, so those are the command
+line's defaults. Its miniImageNet split was not released; those rows use Ravi and Larochelle's split and figures.
+The ImageNet rows read the folder of classes that IMAGENET names, or else tfds:imagenet2012.
+"""
+
+import os
+from functools import partial
+
+import jax.numpy as jnp
+import optax
+
+import metajax as mj
+from metajax.experiments import Row, by_recipe, main
+
+COLUMNS = [(5, 1), (5, 5), (20, 1), (20, 5)]
+FINE_TUNE = {"fine_tune": optax.sgd(0.01), "fine_tune_steps": 5}
+DOGS = ("n02085620", "n02113978")  # the first and the last of 118
+RANDOM = """
+    n01498041 n01537544 n01580077 n01592084 n01632777 n01644373 n01665541 n01675722 n01688243 n01729977
+    n01775062 n01818515 n01843383 n01883070 n01950731 n02002724 n02013706 n02092339 n02093256 n02095314
+    n02097130 n02097298 n02098413 n02101388 n02106382 n02108089 n02110063 n02111129 n02111500 n02112350
+    n02115913 n02117135 n02120505 n02123045 n02125311 n02134084 n02167151 n02190166 n02206856 n02231487
+    n02256656 n02398521 n02480855 n02481823 n02490219 n02607072 n02666196 n02672831 n02704792 n02708093
+    n02814533 n02817516 n02840245 n02843684 n02870880 n02877765 n02966193 n03016953 n03017168 n03026506
+    n03047690 n03095699 n03134739 n03179701 n03255030 n03388183 n03394916 n03424325 n03467068 n03476684
+    n03483316 n03627232 n03658185 n03710193 n03721384 n03733131 n03785016 n03786901 n03792972 n03794056
+    n03832673 n03843555 n03877472 n03899768 n03930313 n03935335 n03954731 n03995372 n04004767 n04037443
+    n04065272 n04069434 n04090263 n04118538 n04120489 n04141975 n04152593 n04154565 n04204347 n04208210
+    n04209133 n04258138 n04311004 n04326547 n04367480 n04447861 n04483307 n04522168 n04548280 n04554684
+    n04597913 n04612504 n07695742 n07697313 n07697537 n07716906 n12998815 n13133613
+""".split()  # noqa: SIM905
+
+
+def pixels(trial, ways, shots):
+    test = mj.data.episodes(mj.data.load("omniglot").test, ways, shots, 5)
+    return trial.test(nearest(mj.PIXELS), None, test)
+
+
+def nearest(model, **options):
+    """At this scale, all the attention goes to the support example with the largest cosine."""
+    return mj.matching(model, scale=1e4, norm="running", **options)
+
+
+def classifier_features(trial, ways, shots):
+    """The paper's baseline: the same network, trained as a classifier of all the training classes."""
+    data, learner = mj.data.load("omniglot"), nearest(mj.models.Conv4())
+    network, first = mj.as_network(mj.models.Conv4()), 4 * data.train.ids
+
+    def init(key, episode):
+        return {**learner.init(key, episode), "classes": jnp.zeros((64, len(data.train)))}
+
+    def loss(params, episode, key, state):
+        x, y = (jnp.concatenate(pair) for pair in zip(episode.support[:2], episode.query[:2], strict=True))
+        z, statistics = network.apply(params["embedding"], x)
+        ids = episode.classes[y]
+        labels = 4 * jnp.searchsorted(first, ids - ids % 4) + ids % 4
+        state = optax.incremental_update({"statistics": statistics}, state, 0.1)
+        return mj.losses.cross_entropy(z @ params["classes"], labels), mj.Aux({}, state)
+
+    tasks, validation = mj.data.episodes(data.train, 64), mj.data.episodes(data.val, 20, 1, 5)
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, 1_000))
+    run = trial.train(
+        "classifier", mj.Setup(learner._replace(init=init, loss=loss), tasks, optimizer, 1_000, 1, validation)
+    )
+    return trial.test(learner, run, mj.data.episodes(data.test, ways, shots, 5))
+
+
+def imagenet_split(classes, held_out):
+    """The paper's test classes. Every 20th of the others is kept for validation."""
+    test = RANDOM if held_out == "rand" else [name for name in classes.names if DOGS[0] <= name <= DOGS[1]]
+    return mj.data.Dataset(classes, sorted(set(classes.names) - set(test))[::20], test)
+
+
+def imagenet(trial, held_out):
+    classes = mj.data.load(os.environ.get("IMAGENET", "tfds:imagenet2012"), size=84, per_class=200).all
+    data, learner = (
+        imagenet_split(classes, held_out),
+        mj.matching(mj.models.Conv4(), full_context=True, norm="running"),
+    )
+    tasks, validation, test = (mj.data.episodes(split, 5, 1, 15) for split in (data.train, data.val, data.test))
+    run = trial.train(f"{held_out}-imagenet", mj.Setup(learner, tasks, optax.adam(1e-3), 60_000, 2, validation))
+    return trial.test(learner, run, test)
+
+
+def fine_tuned(trial, ways, shots):
+    learner = mj.matching(mj.models.Conv4(), norm="running", **FINE_TUNE)
+    return by_recipe(trial, "matching", "omniglot", ways, shots, test_learner=learner)
+
+
+ROWS = {}
+for suffix, measure, figures in [
+    ("", partial(by_recipe, method="matching", data="omniglot"), [98.1, 98.9, 93.8, 98.5]),
+    ("-fine-tuned", fine_tuned, [97.9, 98.7, 93.5, 98.7]),
+    ("-pixels", pixels, [41.7, 63.2, 26.7, 42.6]),
+    ("-classifier", classifier_features, [80.0, 95.0, 69.5, 89.1]),
+]:
+    for (ways, shots), published in zip(COLUMNS, figures, strict=True):
+        deviations = ["anti-aliased images", "1,028 training characters for 1,200"]
+        ROWS[f"omniglot-{ways}w{shots}s{suffix}"] = Row(
+            partial(measure, ways=ways, shots=shots), published, None, deviations
+        )
+for shots, published in {1: 32.4, 2: 36.1, 3: 38.2}.items():
+    measure = partial(by_recipe, method="matching", data="ptb", ways=5, shots=shots)
+    deviations = ["another random split of the words", "test words have at least four sentences"]
+    ROWS[f"ptb-5w{shots}s"] = Row(measure, published, None, deviations)
+for suffix, figures in {"": {1: 43.40, 5: 51.09}, "-full-context": {1: 43.56, 5: 55.31}}.items():
+    for shots, published in figures.items():
+        choices = {"full_context": bool(suffix), "train_shots": shots}
+        measure = partial(by_recipe, method="matching", data="mini-imagenet", ways=5, shots=shots, **choices)
+        ROWS[f"mini-5w{shots}s{suffix}"] = Row(measure, published)
+for held_out, published in {"rand": 93.2, "dogs": 58.8}.items():
+    deviations = ["Conv4 from scratch on 84 pixels and 200 images a class, for a pre-trained Inception"]
+    ROWS[f"{held_out}-imagenet-5w1s"] = Row(partial(imagenet, held_out=held_out), published, None, deviations)
+
+if __name__ == "__main__":
+    main(__file__, ROWS)

@@ -1,0 +1,49 @@
+"""Koch, Zemel and Salakhutdinov 2015, "Siamese Neural Networks for One-shot Image Recognition".
+
+The Omniglot columns are against the Siamese network that Vinyals et al. 2016 trained on that split. Lake's 20
+runs are scored with models that saw only the background alphabets.
+"""
+
+from functools import partial
+
+import numpy as np
+from scipy.spatial import KDTree
+
+import metajax as mj
+from metajax.experiments import Row, by_recipe, main
+
+
+def modified_hausdorff(a, b):
+    """Dubuisson and Jain's distance between two clouds of points, given as trees."""
+    return max(b.query(a.data)[0].mean(), a.query(b.data)[0].mean())
+
+
+def hausdorff(trial):
+    def centred_ink(image):
+        ink = np.argwhere(image[..., 0] > 0.5)
+        return KDTree(ink - ink.mean(0))
+
+    runs, accuracies = mj.data.lake_runs(size=105), []
+    for run in range(min(len(runs), trial.episodes or len(runs))):
+        support, query, _ = runs.episode(run)
+        examples, queries = ([centred_ink(image) for image in np.asarray(batch.x)] for batch in (support, query))
+        nearest = np.argmin([[modified_hausdorff(a, b) for b in examples] for a in queries], axis=1)
+        accuracies.append(np.mean(support.y[nearest] == query.y))
+    return mj.Score("accuracy", np.array(accuracies))
+
+
+ROWS = {"lake-runs-hausdorff": Row(hausdorff, 61.2)}
+ROWS["lake-runs"] = Row(
+    partial(by_recipe, method="siamese", data="omniglot-lake", test=mj.data.lake_runs),
+    92.0,
+    deviations=["Conv4 on 28 pixels", "25 training alphabets", "no affine distortions"],
+)
+for (ways, shots), published in {(5, 1): 96.7, (5, 5): 98.4, (20, 1): 88.0, (20, 5): 96.5}.items():
+    measure = partial(by_recipe, method="siamese", data="omniglot", ways=ways, shots=shots)
+    deviations = ["anti-aliased images", "1,028 training characters for 1,200"]
+    ROWS[f"omniglot-{ways}w{shots}s"] = Row(measure, published, None, deviations)
+    for loss in ("contrastive", "triplet") if shots == 1 else ():
+        ROWS[f"omniglot-{ways}w{shots}s-{loss}"] = Row(partial(measure, loss=loss))
+
+if __name__ == "__main__":
+    main(__file__, ROWS)
