@@ -1,11 +1,19 @@
-"""Padding and mini-batches."""
+"""Pixels, padding and mini-batches."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from metajax.errors import InputError
 from metajax.types import Batch, Episode, Tree
+
+
+def as_inputs(x: Any) -> Any:
+    """`uint8` pixels as floats from 0 to 1; anything else as it is."""
+    return x.astype(np.float32) * np.float32(1 / 255) if x.dtype == np.uint8 else x
 
 
 def size(batch: Batch) -> int:

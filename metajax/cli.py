@@ -37,7 +37,7 @@ def train(out: Path, max_minutes: float | None, extra: tuple[str, ...], **choice
             raise click.BadParameter(f"expected a setting as NAME=VALUE, not {name!r}.", param_hint="--set")
         choices[name.replace("-", "_")] = value
     with program():
-        run = mj.recipes.train(out, max_minutes=max_minutes, **choices)
+        run = mj.recipes.train(out, max_minutes=max_minutes, progress_bar=True, **choices)
     scores = [
         f"validation {name.removeprefix('val_')} {value:.4f}"
         for line in run.history

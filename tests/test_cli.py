@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import metajax as mj
 from metajax import storage
 from metajax.cli import main
+from tests.data.test_folders import write
 from tests.helpers import assert_identical, python
 
 SMALL = "--set width=8 --set tasks_per_step=4 --set validation_episodes=8"
@@ -62,7 +63,7 @@ def test_train_then_eval(glyph_run):
         ("train --method maml --data glyphs --set width=1.5 --out {new}", "whole number"),
         ("train --method maml --data glyphs --set model=vit --out {new}", "model must be"),
         ("train --method maml --data sinusoid --set model=conv4 --out {new}", "Conv4 takes"),
-        ("train --method maml --data glyphs --ways 5 --out {run}", "ways"),
+        ("train --method maml --data glyphs --ways 5 --out {run}", "ways was 4 and is now 5"),
         ("train --seed 3 --out {run}", "seed was 0 and is now 3"),
         ("train --method reptile --out {run}", "method was maml"),
         ("eval {new}", "not a run folder"),
@@ -129,3 +130,19 @@ def test_every_method_trains_and_reopens(method, tmp_path):
     run = mj.recipes.train(tmp_path, method, "sinusoid" if regresses else "glyphs", **options)
     trained = mj.recipes.open_run(tmp_path)
     assert_identical((trained.params, trained.state), (run.params, run.state))
+
+
+def test_classes_that_training_may_have_seen_are_not_scored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "photos", *(f"{name}/{i}.png" for name in "abcd" for i in range(2)))
+    metajax("train --method protonet --data photos --ways 2 --steps 1 --set size=16 --set width=4 --out run")
+    monkeypatch.chdir(tmp_path / "run")
+    assert "accuracy" in metajax("eval . --episodes 2").stdout
+    write(tmp_path / "photos", *(f"{name}/{i}.png" for name in "efg" for i in range(2)))
+    assert "has changed since training" in metajax("eval .").stderr
+
+
+def test_overlapping_benchmarks_are_not_scored(archives):
+    trained = mj.recipes.Trained(None, None, None, mj.recipes.resolve("maml", "omniglot"), 0)
+    with pytest.raises(mj.InputError, match="has seen 236 of the test classes"):  # 659 evaluation characters, less 423
+        trained.evaluate(data="omniglot-lake")

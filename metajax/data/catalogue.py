@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metajax.batches import as_inputs
 from metajax.data import folders, penn_treebank, splits
 from metajax.data.cache import decoded
 from metajax.data.classes import Classes, Dataset, held_out, shuffled
 from metajax.data.glyphs import glyphs
-from metajax.data.pool import as_inputs
 from metajax.data.sources import Record
 from metajax.errors import InputError, require_at_least
 from metajax.types import Batch

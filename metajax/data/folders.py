@@ -1,5 +1,6 @@
 """A user's own pictures: a folder for each class, in a folder or a zip file."""
 
+import functools
 import hashlib
 import io
 import unicodedata
@@ -7,7 +8,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,12 @@ NOT_PICTURES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", 
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 SPLITS |= {"test": "test", "testing": "test"}
 
+Tree = dict[str, Any]  # a folder: its files and folders by name
+
 
 def signature(path: Path) -> str:
     """Changes when a file is added, removed, renamed or saved again."""
-    files = _files(path) if path.is_dir() else [path]
+    files = _files(_folder_tree(path)) if path.is_dir() else [path]
     listing = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(listing).encode()).hexdigest()[:24]
 
@@ -63,31 +66,36 @@ def split(classes: Classes, origins: np.ndarray) -> Dataset:
 
 
 def _listing(path: Path) -> list[tuple[str, str, Any]]:
-    root = path if path.is_dir() else _open_zip(path)
-    while len(inside := _visible(root)) == 1 and _subfolders(inside[0]):
-        if inside[0].name.casefold() in SPLITS:
-            break
-        root = inside[0]  # a zip file usually wraps everything in one folder
-    parts = [(SPLITS.get(child.name.casefold()), child) for child in inside]
-    if not all(part and _subfolders(child) for part, child in parts):
-        if any(part and _subfolders(child) for part, child in parts):
-            found = ", ".join(child.name for child in inside)
-            raise InputError(f"{root} mixes split folders with others ({found}). Name the folder of classes itself.")
-        parts = [("train", root)]
+    """Each picture's split, class and file."""
+    root = _folder_tree(path) if path.is_dir() else _zip_tree(path)
+    while len(root) == 1 and _has_subfolders(*root.values()) and next(iter(root)).casefold() not in SPLITS:
+        (root,) = root.values()  # a zip file usually wraps everything in one folder
+    parts = [
+        (SPLITS[name.casefold()], tree)
+        for name, tree in root.items()
+        if name.casefold() in SPLITS and _has_subfolders(tree)
+    ]
+    if 0 < len(parts) < len(root):
+        raise InputError(f"{path} mixes split folders with others: {', '.join(root)}. Name the folder of classes.")
     listing = []
-    for part, parent in parts:
-        for folder in _visible(parent):
-            if not folder.is_dir():
-                raise InputError(f"{folder} is in no class's folder. Move it into one, or out of {parent}.")
-            if not (files := _files(folder)):
-                raise InputError(f"The class folder {folder} has no pictures.")
-            listing += [(str(part), _class_name(folder), file) for file in files]
+    for part, classes in parts or [("train", root)]:
+        for name, tree in classes.items():
+            if not isinstance(tree, dict):
+                raise InputError(f"{tree} is in no class's folder. Move it into one, or remove it.")
+            if not (files := _files(tree)):
+                raise InputError(f"In {path}, the class folder {name} has no pictures.")
+            listing += [(part, unicodedata.normalize("NFC", name), file) for file in files]
     if not listing:
         raise InputError(f"{path} has no folders of pictures.")
     return listing
 
 
-def _open_zip(path: Path) -> zipfile.Path:
+def _folder_tree(folder: Path) -> Tree:
+    children = [child for child in sorted(folder.iterdir()) if _wanted(child.name, child.is_dir())]
+    return {child.name: _folder_tree(child) if child.is_dir() else child for child in children}
+
+
+def _zip_tree(path: Path) -> Tree:
     try:
         # Several archivers write UTF-8 names without saying so.
         archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
@@ -97,28 +105,35 @@ def _open_zip(path: Path) -> zipfile.Path:
     if sum(sizes) > LARGEST_ZIP or max(sizes, default=0) > LARGEST_FILE:
         limits = f"{LARGEST_ZIP >> 30} GiB in all and {LARGEST_FILE >> 30} GiB a file"
         raise InputError(f"{path} unpacks to more than the limits of {limits}.")
-    return zipfile.Path(archive)
+    root: Tree = {}
+    for member in sorted(archive.namelist()):
+        *parents, name = member.replace("\\", "/").split("/")  # a folder's own entry ends in an empty name
+        if all(_wanted(parent, True) for parent in parents):
+            tree = functools.reduce(lambda tree, parent: tree.setdefault(parent, {}), parents, root)
+            if name and _wanted(name, False):
+                tree[name] = _Member(archive, member)
+    return root
 
 
-def _class_name(folder: Any) -> str:
-    return unicodedata.normalize("NFC", folder.name)
+class _Member(NamedTuple):
+    archive: zipfile.ZipFile
+    name: str
+
+    def read_bytes(self) -> bytes:
+        return self.archive.read(self.name)
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.archive.filename}"
 
 
-def _visible(folder: Any) -> list[Any]:
-    return sorted(
-        (
-            child
-            for child in folder.iterdir()
-            if not (child.name.startswith(".") or child.name.casefold() in LEFTOVERS)
-            and (child.is_dir() or Path(child.name).suffix.casefold() not in NOT_PICTURES)
-        ),
-        key=lambda child: child.name,
-    )
+def _wanted(name: str, is_folder: bool) -> bool:
+    leftover = name.startswith(".") or name.casefold() in LEFTOVERS
+    return not leftover and (is_folder or Path(name).suffix.casefold() not in NOT_PICTURES)
 
 
-def _subfolders(entry: Any) -> list[Any]:
-    return [child for child in _visible(entry) if child.is_dir()] if entry.is_dir() else []
+def _has_subfolders(tree: Any) -> bool:
+    return isinstance(tree, dict) and any(isinstance(child, dict) for child in tree.values())
 
 
-def _files(folder: Any) -> list[Any]:
-    return [file for child in _visible(folder) for file in (_files(child) if child.is_dir() else [child])]
+def _files(tree: Any) -> list[Any]:
+    return [file for child in tree.values() for file in _files(child)] if isinstance(tree, dict) else [tree]

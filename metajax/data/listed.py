@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from metajax.batches import as_inputs
 from metajax.data import images, sources
 from metajax.data.archives import read_archive
-from metajax.data.pool import as_inputs
 from metajax.types import Batch, Episode
 
 RUNS_SHA256 = "437c1eeab0af8484112e1b4cc0f3d541ec727f7c47b9b202da738af9dfd6c325"

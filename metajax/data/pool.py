@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from metajax.batches import as_inputs
 from metajax.data.classes import Classes
 from metajax.errors import InputError
 
@@ -154,8 +155,3 @@ def distinct(key: Array, population: Any, count: int) -> Array:
         return drawn + ((places > place) & (drawn >= drawn[..., place, None])), None
 
     return lax.scan(skip_over, code, places[:-1], reverse=True)[0]
-
-
-def as_inputs(x: Any) -> Any:
-    """Pixels as floats from 0 to 1; anything else as it is."""
-    return x.astype(np.float32) * np.float32(1 / 255) if x.dtype == np.uint8 else x

@@ -17,7 +17,9 @@ from metajax.learners.norm import Norm, check_norm, update_running
 from metajax.models.network import as_network
 from metajax.types import Aux, Batch, Episode, Learner, Model, Network, Tree
 
-PIXELS = Model(init=lambda key, x: {}, apply=lambda weights, x: x)  # the inputs as their own embedding
+PIXELS = Model(
+    init=lambda key, x: {}, apply=lambda weights, x: batches.as_inputs(x) * 1.0
+)  # the inputs as their own embedding
 
 
 class Head(NamedTuple):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn.initializers import Initializer
 
+from metajax.batches import as_inputs
 from metajax.errors import InputError
 from metajax.models.modes import moments
 from metajax.ops.conv import FEW_CHANNELS
@@ -92,6 +93,7 @@ class Conv4(nn.Module):
                 f"Conv4 takes [n, height, width, channels] images with sides of at least {smallest}, "
                 f"not an array of shape {x.shape}."
             )
+        x = as_inputs(x)
         for i, width in enumerate(widths):
             options = (self.pool, self.pool_padding, self.norm_scale, self.epsilon, self.kernel_init)
             x = ConvBlock(width, *options, name=f"block{i}")(x)

@@ -6,6 +6,8 @@ import flax.linen as nn
 from jax import Array
 from jax.nn.initializers import Initializer
 
+from metajax.batches import as_inputs
+
 
 class MLP(nn.Module):
     """Dense layers over the flattened input. The default is the 40-40 network of MAML's sinusoids.
@@ -28,7 +30,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        x = x.reshape(len(x), -1)
+        x = as_inputs(x).reshape(len(x), -1)
         for i, width in enumerate(self.hidden):
             x = nn.Dense(width, use_bias=not self.batch_norm, kernel_init=self.kernel_init, name=f"dense{i}")(x)
             if self.batch_norm:

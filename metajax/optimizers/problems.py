@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from metajax import losses
-from metajax.data.pool import as_inputs
+from metajax.batches import as_inputs
 from metajax.inner_loop import InnerLoop, Objective
 from metajax.models.network import as_network
 from metajax.rules import Rule

@@ -27,21 +27,14 @@ MAML = table(
 )  # fmt: skip
 MAML = by_kind(MAML, {"zero_head": True}, regression={"zero_head": False})
 
+# Labels are shuffled, so all that Reptile could teach a classifier's head is noise. It stays at zero.
 REPTILE = table(
-    ("inner", "inner_rate", "inner_steps", "test_steps", "train_shots", "steps", "tasks_per_step"),
-    regression=("sgd", 0.005, 10, 32, 50, 20_000, 4),
-    characters=("adam", 3e-3, 5, 50, 10, 6_000, 2),
-    photos=("adam", 1e-3, 8, 50, 15, 30_000, 4),
-    features=("adam", 3e-3, 5, 50, 10, 6_000, 4),
+    ("learn", "inner", "inner_rate", "inner_steps", "test_steps", "train_shots", "steps", "tasks_per_step"),
+    regression=("all", "sgd", 0.005, 10, 32, 50, 20_000, 4),
+    characters=("body", "adam", 3e-3, 5, 10, 10, 3_000, 2),
+    photos=("body", "adam", 1e-3, 8, 20, 15, 30_000, 4),
+    features=("body", "adam", 3e-3, 5, 10, 10, 3_000, 4),
 )
-# Fifty steps make each validation episode costly.
-REPTILE_SHARED = {
-    "inner_batch": 10,
-    "outer_rate": 1.0,
-    "queries": 1,
-    "validate_every": 2_000,
-    "validation_episodes": 200,
-}
 
 
 def common_arguments(settings: Settings) -> dict[str, Any]:
@@ -66,7 +59,7 @@ def _with_learned_rates(make: Callable[..., Learner], settings: Settings, *own: 
 
 
 def _reptile(settings: Settings) -> Learner:
-    shared = {**common_arguments(settings), "batch_size": settings["inner_batch"]}
+    shared = {**common_arguments(settings), "batch_size": settings["inner_batch"], "learn": settings["learn"]}
     if settings["inner"] == "sgd":
         return reptile(inner=optax.sgd(settings["inner_rate"]), **shared)
     return reptile(inner=optax.adam(settings["inner_rate"], b1=0.0), carry_inner_state=True, **shared)
@@ -82,7 +75,7 @@ METHODS = {
     "reptile": Method(
         "move the initialisation towards each task's solution",
         _reptile,
-        by_kind(MAML, REPTILE_SHARED, **REPTILE),
+        by_kind(MAML, {"inner_batch": 10, "outer_rate": 0.5, "queries": 1, "validate_every": 1_000}, **REPTILE),
         optimizer=lambda settings: optax.sgd(decaying(settings)),
     ),
     "meta-sgd": Method(

@@ -16,20 +16,21 @@ from metajax.types import Learner
 
 DEFAULTS = table(
     ("model", "width", "train_ways", "queries", "steps"),
-    characters=("conv4", 64, 60, 1, 2_000),
+    characters=("conv4", 64, 60, 1, 1_500),
     photos=("conv4", 64, 20, 5, 10_000),
     features=("mlp", 128, 20, 5, 2_000),
-    text=("cloze", 128, 100, 1, 3_000),
+    text=("cloze", 128, 100, 1, 1_500),
 )
-DEFAULTS = by_kind(DEFAULTS, {"norm": "running", "outer_rate": 3e-3, "tasks_per_step": 2})
+DEFAULTS = by_kind(DEFAULTS, {"norm": "running", "outer_rate": 5e-3, "tasks_per_step": 2})
 
 
 def _learner(make: Callable[..., Learner], own: tuple[str, ...], settings: Settings) -> Learner:
     return make(network(settings, None), norm=settings["norm"], **{name: settings[name] for name in own})
 
 
-def _method(summary: str, make: Callable[..., Learner], **own: object) -> Method:
-    return Method(summary, partial(_learner, make, tuple(own)), by_kind(DEFAULTS, own), fixed_ways=False)
+def _method(summary: str, make: Callable[..., Learner], character_steps: int, **own: object) -> Method:
+    defaults = by_kind(DEFAULTS, own, characters={"steps": character_steps})
+    return Method(summary, partial(_learner, make, tuple(own)), defaults, fixed_ways=False)
 
 
 def _proto_maml(settings: Settings) -> Learner:
@@ -38,17 +39,17 @@ def _proto_maml(settings: Settings) -> Learner:
 
 
 METHODS = {
-    "protonet": _method("classify by the nearest class mean", protonet),
-    "matching": _method("attend over the support examples", matching, full_context=False),
-    "siamese": _method("learn whether two examples are of one class", siamese, loss="verification"),
-    "ridge": _method("fit a linear classifier in closed form (R2-D2)", ridge),
+    "protonet": _method("classify by the nearest class mean", protonet, 1_500),
+    "matching": _method("attend over the support examples", matching, 1_200, full_context=False),
+    "siamese": _method("learn whether two examples are of one class", siamese, 1_000, loss="verification"),
+    "ridge": _method("fit a linear classifier in closed form (R2-D2)", ridge, 500),
     "proto-maml": Method(
         "first-order MAML from a head made of the class means",
         _proto_maml,
         by_kind(
             DEFAULTS,
             {"norm": "support", "inner_rate": 0.01, "inner_steps": 1},
-            characters={"train_ways": 20, "queries": 3},
+            characters={"train_ways": 20, "queries": 3, "steps": 500},
         ),
         fixed_ways=False,
     ),

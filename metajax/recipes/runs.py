@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 
 from metajax import storage
+from metajax.data.catalogue import CATALOGUE
 from metajax.errors import InputError
 from metajax.recipes.method import Settings
 from metajax.recipes.methods import method_named
-from metajax.recipes.settings import absolute, resolve, setup, tasks
+from metajax.recipes.settings import SINUSOID, absolute, dataset, like, resolve, setup, tasks
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import RunFolder
 from metajax.training.train import Run
@@ -36,8 +37,8 @@ def train(
     }
     if folder.has_checkpoint():
         record = _recipe_record(folder)
-        folder.require_same({name: choices[name] for name in ("method", "data") if name in choices})
         stored = {name: value for name, value in record["settings"].items() if name not in DERIVED}
+        folder.require_same({name: like(stored[name], choices[name], name) for name in choices if name in stored})
         choices = {**stored, "steps": record["steps"], **choices}
     if not {"method", "data"} <= choices.keys():
         raise InputError("A new run needs a method and a data set. `metajax list` shows them.")
@@ -71,6 +72,8 @@ class Trained(NamedTuple):
         ways, shots = (settings[name] if n is None else n for name, n in (("ways", ways), ("shots", shots)))
         if ways > settings["ways"] and method_named(settings["method"]).fixed_ways:
             raise InputError(f"The model has {settings['ways']} outputs, too few for {ways}-way episodes.")
+        if split in ("val", "test") and settings["data"] != SINUSOID:
+            _require_unseen(settings, data and absolute(data), split)
         source = tasks(settings, data or settings["data"], split, ways, shots, queries)
         return evaluate(self.learner, self.params, source, episodes, jax.random.key(seed), state=self.state)
 
@@ -93,6 +96,22 @@ def open_run(path: str | PathLike[str]) -> Trained:
     arrays, details = storage.load(folder.weights_file)
     stored = jax.device_put(storage.from_arrays(arrays, jax.eval_shape(untrained), folder.weights_file))
     return Trained(learner, stored["params"], stored["state"], settings, details["step"])
+
+
+def _require_unseen(settings: Settings, other: str | None, split: str) -> None:
+    """Held-out classes must still be held out, though a folder may be edited and benchmarks overlap."""
+    own = settings["data"]
+    if other is None:
+        trained_on = settings.get("training_data", [None])[0]
+        if trained_on not in (None, dataset(own, settings["size"]).train.fingerprint):
+            raise InputError(
+                f"{own} has changed since training, so its {split} classes may be ones that the run has seen. "
+                "Train again, or name it as the data to score it all the same."
+            )
+    elif {own, other} <= CATALOGUE.keys() and CATALOGUE[own].source == CATALOGUE[other].source:
+        seen = set(dataset(own, 0).train.names) & set(getattr(dataset(other, 0), split).names)
+        if seen:
+            raise InputError(f"Training on {own} has seen {len(seen)} of the {split} classes of {other}.")
 
 
 def _recipe_record(folder: RunFolder) -> dict[str, Any]:

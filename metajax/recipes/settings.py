@@ -1,6 +1,5 @@
 """From a method's name, a data set's name and a few choices to a complete `Setup`."""
 
-import functools
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +34,7 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
     for name, value in choices.items():
         if name not in settings:
             raise InputError(f"{method} has no setting {name!r}. It has: {', '.join(sorted(settings))}.")
-        settings[name] = _like(settings[name], value, name)
+        settings[name] = like(settings[name], value, name)
     require_at_least(1, **{name: settings[name] for name in ("shots", "queries", "steps", "decay_steps")})
     require_at_least(2, ways=settings["ways"])
     if settings["train_ways"] not in (0, settings["ways"]) and method_named(method).fixed_ways:
@@ -45,8 +44,8 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
     wanted = {f"train_{name}": settings[name] for name in ("ways", "shots")}
     settings |= {name: max(settings[name], least) for name, least in wanted.items() if not choices.get(name)}
     if kind != REGRESSION:
-        classes = _dataset(data, settings["size"]).train
-        smallest = int(classes.counts.min())
+        classes = dataset(data, settings["size"]).train
+        smallest = int(classes.counts.min()) if len(classes) else 0
         limits = {"train_ways": len(classes), "train_shots": smallest - 1}
         for name in wanted.keys() - choices.keys():
             settings[name] = max(wanted[name], min(settings[name], limits[name]))
@@ -64,7 +63,7 @@ def setup(settings: Settings) -> Setup:
         settings["shots"],
     )
     sizes = settings["train_ways"], settings["train_shots"], settings["queries"]
-    validates = name == SINUSOID or len(_dataset(name, settings["size"]).val) >= ways
+    validates = name == SINUSOID or len(dataset(name, settings["size"]).val) >= ways
     return Setup(
         learner=method.learner(settings),
         tasks=tasks(settings, name, "train", *sizes),
@@ -86,7 +85,7 @@ def tasks(settings: Settings, name: str, split: str, ways: int, shots: int, quer
         return data.sinusoids(shots, queries or REGRESSION_TEST_QUERIES)
     shape = tuple(settings["example_shape"])
     foreign_pictures = name != settings["data"] and len(shape) == 3
-    classes = getattr(_dataset(name, shape[0] if foreign_pictures else settings["size"]), split)
+    classes = getattr(dataset(name, shape[0] if foreign_pictures else settings["size"]), split)
     if foreign_pictures:
         classes = replace(classes, x=images.with_channels(classes.x, shape[-1]))
     if classes.x.shape[1:] != shape:
@@ -106,21 +105,21 @@ def absolute(name: str) -> str:
     return name if name == SINUSOID or catalogue.is_named(name) or not path.exists() else str(path.resolve())
 
 
-@functools.lru_cache(maxsize=2)
-def _dataset(name: str, size: int | None) -> data.Dataset:
+def dataset(name: str, size: int) -> data.Dataset:
+    """Size 0 is the set's usual one."""
     return data.load(name, size=size or None)
 
 
 def _describe(name: str, size: Any) -> tuple[str, list[int]]:
     if name == SINUSOID:
         return REGRESSION, [1]
-    shape = _dataset(name, _like(0, size or 0, "size")).all.x.shape[1:]
+    shape = dataset(name, like(0, size or 0, "size")).all.x.shape[1:]
     if name == "ptb":
         return TEXT, list(shape)
     return FEATURES if len(shape) != 3 else CHARACTERS if shape[-1] == 1 else PHOTOS, list(shape)
 
 
-def _like(default: Any, value: Any, name: str) -> Any:
+def like(default: Any, value: Any, name: str) -> Any:
     """A choice, which may be text from the command line, as the type of its default."""
     try:
         if isinstance(default, bool):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from metajax import losses
+from metajax.batches import as_inputs
 from metajax.errors import InputError
 
 
@@ -31,7 +32,7 @@ def soft_knn(prototypes: Any, labels: Any, x: Any, k: int | None = None) -> Arra
 
     On a prototype, where the formula divides by zero, the scores are that prototype's label.
     """
-    prototypes, labels, x = jnp.asarray(prototypes), jnp.asarray(labels), jnp.asarray(x)
+    prototypes, labels, x = as_inputs(jnp.asarray(prototypes)), jnp.asarray(labels), as_inputs(jnp.asarray(x))
     if labels.ndim == 1:
         labels = to_probabilistic(labels)
     if len(labels) != len(prototypes) or x.ndim != prototypes.ndim or x.shape[1:] != prototypes.shape[1:]:

@@ -8,7 +8,7 @@ import optax
 from jax import Array, lax
 
 from metajax import batches, losses
-from metajax.data.pool import as_inputs
+from metajax.batches import as_inputs
 from metajax.errors import require_at_least
 from metajax.soft.knn import Prototypes, soft_knn, to_probabilistic
 from metajax.types import Batch, Tree

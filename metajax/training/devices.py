@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from metajax.errors import InputError, require_at_least
@@ -14,6 +15,7 @@ from metajax.types import Tree
 
 AXIS = "tasks"
 SMALL_TASK = 20_000  # numbers in the weights and one episode, below which a CPU is better off with vmap
+SHARED_BYTES = 2**22  # above this, an array is not worth copying for each CPU core
 
 Devices = int | Sequence[Any] | None
 
@@ -31,6 +33,12 @@ def use_all_cores() -> None:
         jax.config.update("jax_num_cpu_devices", cores or 1)
     except RuntimeError as error:
         raise InputError("Call use_all_cores() before the first JAX operation of the program.") from error
+    # XLA aborts if one device waits 40 seconds for another, as in a long step or on a sleeping laptop.
+    patience = [
+        f"--xla_cpu_collective_call_{kind}={10**8}"
+        for kind in ("terminate_timeout_seconds", "warn_stuck_timeout_seconds")
+    ]
+    os.environ["XLA_FLAGS"] = " ".join([*patience, os.environ.get("XLA_FLAGS", "")])
 
 
 class Layout(NamedTuple):
@@ -51,7 +59,13 @@ class Layout(NamedTuple):
 
     def replicate(self, tree: Tree) -> Tree:
         """Put a copy on each device now, rather than at every call."""
-        return jax.device_put(tree, self.everywhere)
+
+        def place(leaf: Any) -> Array:
+            large = self.devices[0].platform == "cpu" and getattr(leaf, "nbytes", 0) > SHARED_BYTES
+            # Given a NumPy view, CPU devices all use its memory.
+            return jax.device_put(np.asarray(leaf) if large else leaf, self.everywhere)
+
+        return jax.tree.map(place, tree)
 
     def all_at_once(self) -> "Layout":
         return self._replace(rounds=1, micro_batch=self.rounds * self.micro_batch)
@@ -87,23 +101,30 @@ def reduce_tasks(
     Returns the total of `summed`, and `kept` for each task. Slots that fill up the layout repeat the last
     task and have indices from `layout.tasks` on; `function` must leave them out of `summed`.
     """
-    function = jax.jit(function, inline=True)  # traced once, for both its shapes and its values
+    traced = jax.jit(function, inline=True)  # traced once, for both its shapes and its values
     slots = len(layout.devices) * layout.rounds * layout.micro_batch
     indices = jnp.arange(slots)
     if slots > layout.tasks:
         tasks = jax.tree.map(lambda a: jnp.asarray(a)[jnp.minimum(indices, layout.tasks - 1)], tasks)
 
+    def zeros(*arguments: Tree) -> tuple[Tree, Tree]:
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), traced.eval_shape(*arguments))
+
+    def unless_spare(shared: Tree, tasks: Tree, indices: Array) -> tuple[Tree, Tree]:
+        if slots - layout.tasks < layout.micro_batch:
+            return traced(shared, tasks, indices)
+        return lax.cond(indices[0] < layout.tasks, traced, zeros, shared, tasks, indices)
+
     def on_one_device(shared: Tree, mine: Tree) -> tuple[Tree, Tree]:
         if layout.rounds == 1:
-            return function(shared, *mine)
+            return unless_spare(shared, *mine)
 
         def add(total: Tree, micro_batch: Tree) -> tuple[Tree, Tree]:
-            summed, kept = function(shared, *micro_batch)
+            summed, kept = unless_spare(shared, *micro_batch)
             return jax.tree.map(jnp.add, total, summed), kept
 
         mine = jax.tree.map(lambda a: a.reshape(layout.rounds, layout.micro_batch, *a.shape[1:]), mine)
-        shapes, _ = function.eval_shape(shared, *jax.tree.map(lambda a: a[0], mine))  # type: ignore[attr-defined]
-        total, kept = lax.scan(add, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes), mine)
+        total, kept = lax.scan(add, zeros(shared, *jax.tree.map(lambda a: a[0], mine))[0], mine)
         return total, jax.tree.map(lambda a: a.reshape(layout.rounds * layout.micro_batch, *a.shape[2:]), kept)
 
     def on_each_device(shared: Tree, mine: Tree) -> tuple[Tree, Tree]:

@@ -15,7 +15,8 @@ from metajax.training.folder import Line, RunFolder
 from metajax.training.step import Progress
 from metajax.types import Tree
 
-SAVE_SECONDS = 60
+SAVE_SECONDS = 15  # between checkpoints, or more if they would take over SAVE_SHARE of the time
+SAVE_SHARE = 0.02
 
 
 class Best(NamedTuple):
@@ -41,7 +42,8 @@ class Journal:
         self._log_every, self._validate_every = log_every, validate_every
         self.history: list[Line] = []
         self._write: Callable[[Line], None] = lambda line: None
-        self._began = self._saved_at = time.monotonic()
+        self._began = time.monotonic()
+        self._next_save = self._began + SAVE_SECONDS
 
     @property
     def seconds(self) -> float:
@@ -80,7 +82,7 @@ class Journal:
             progress = progress._replace(totals=jax.tree.map(lambda _: np.float32(0), progress.totals))
         if step % self._validate_every == 0:
             self._best = self._better(progress)
-        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+        if time.monotonic() > self._next_save:
             self.save(progress)
         return progress
 
@@ -103,11 +105,11 @@ class Journal:
         return best
 
     def save(self, progress: Progress) -> Best:
-        chosen = self._chosen(self._best, progress)
+        began, chosen = time.monotonic(), self._chosen(self._best, progress)
         if self.folder:
             self.folder.save_checkpoint(int(progress.step), self._checkpoint(progress))
         self._export(chosen)
-        self._saved_at = time.monotonic()
+        self._next_save = began + max(SAVE_SECONDS, (time.monotonic() - began) / SAVE_SHARE)
         return chosen
 
     def _checkpoint(self, progress: Progress) -> Tree:

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -93,8 +94,7 @@ def train(
 
     with journal.opened(stepper.start(init_key, params), settings, steps) as progress, _held_signals() as caught:
         step, stride, failure = int(progress.step), 1, None
-        hidden = None if progress_bar is None else not progress_bar
-        with tqdm(total=max(steps, step), initial=step, unit="step", disable=hidden, smoothing=0.1) as bar:
+        with _bar(step, steps, progress_bar) as bar:
             while step < steps and not (caught or failure):
                 began, until = time.monotonic(), min(step + stride, journal.next_entry(step), steps)
                 progress, failure = stepper.advance(stepper.layout.replicate(progress), until)
@@ -118,6 +118,12 @@ def train(
 def _describe(tasks: Tasks) -> list[Any]:
     shapes = [list(leaf.shape) for leaf in jax.tree.leaves(episode_shapes(as_pytree(tasks)))]
     return [getattr(tasks, "fingerprint", None), shapes]
+
+
+def _bar(step: int, steps: int, shown: bool | None) -> tqdm:
+    terminal = sys.stderr.isatty()
+    hidden, seconds = not (terminal if shown is None else shown), 0.1 if terminal else 10  # spare a log file
+    return tqdm(total=max(steps, step), initial=step, unit="step", disable=hidden, mininterval=seconds, miniters=1)
 
 
 def _latest(history: list[Line]) -> Line:

@@ -68,3 +68,10 @@ def test_embedding_widths_of_the_papers(options, shape, width):
 def test_refuses_other_shapes(shape):
     with pytest.raises(mj.InputError, match="height, width, channels"):
         mj.models.Conv4(5).init(KEY, jnp.zeros(shape))
+
+
+@pytest.mark.parametrize("model", [mj.models.Conv4(filters=(4,)), mj.models.MLP(batch_norm=True), mj.PIXELS])
+def test_stored_pixels_mean_the_same_as_an_episodes(model):
+    network, x = mj.as_network(model), np.random.default_rng(0).integers(0, 256, (3, 4, 4, 1), np.uint8)
+    weights = network.init(KEY, x)
+    assert_close(network.apply(weights, x), network.apply(weights, x / 255))

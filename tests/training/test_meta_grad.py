@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
+from metajax.training.devices import plan
 from tests.helpers import KEY, assert_close, meta_gradient, random_episode, stack
 
 
@@ -44,3 +45,9 @@ def test_mistakes_are_named():
         mj.meta_grad(learner)(1.0, (jnp.ones(2), jnp.ones(3)), KEY)
     with pytest.raises(mj.InputError, match="99 devices"):
         mj.meta_grad(learner, devices=99)(1.0, jnp.ones(2), KEY)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators have memories of their own")
+def test_cpu_devices_share_one_copy_of_the_data():
+    shards = plan(1, None).replicate(jnp.arange(2**21)).addressable_shards
+    assert len(shards) > len({shard.data.unsafe_buffer_pointer() for shard in shards}) == 1
