@@ -51,7 +51,7 @@ class Training(NamedTuple):
 
 TRAININGS = {
     "quadratic": Training(lambda _: problems.quadratics(), mj.optimizers.lstm(p=None, scale=1.0), 2_000, 64, 2_000),
-    "mnist": Training(mnist, mj.optimizers.lstm(), 400, 2, 16),
+    "mnist": Training(mnist, mj.optimizers.lstm(), 2_000, 1, 20),
     "cifar": Training(cifar, mj.optimizers.lstm(groups=["block*"]), 1_000, 2, 4),
 }
 SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of the LSTM and the baselines
@@ -68,9 +68,9 @@ SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of 
 def trained_lstm(trial, name):
     training = TRAININGS[name]
     problem, steps = training.problem("train"), training.steps
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(1e-2, steps, 0.05)))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(6e-3, steps, 0.05)))
     learner = mj.learn_to_optimize(training.rule, problem, horizon=100, unroll=20)
-    validation = (problem, steps // 4, training.instances // 2)
+    validation = (problem, steps // 8, training.instances // 2)
     run = trial.train(name, mj.Setup(learner, problem, optimizer, steps, training.tasks_per_step, *validation))
     mj.save_optimizer(trial.runs / f"{name}.safetensors", training.rule, run.params)
     return mj.load_optimizer(trial.runs / f"{name}.safetensors")

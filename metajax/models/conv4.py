@@ -46,7 +46,7 @@ class ConvBlock(nn.Module):
 
         even = x.shape[1] % 2 == x.shape[2] % 2 == 0
         if on_cpu() and x.shape[-1] < FEW_CHANNELS and (even or not self.pool):
-            return nn.relu(normalised_conv(x, kernel, affine, mask, self.pool))
+            return normalised_conv(x, kernel, affine, mask, self.pool)
 
         # With the scale's sign moved into the kernel, the norm is increasing. It then commutes with the
         # pool, and can run after it on a quarter of the data.

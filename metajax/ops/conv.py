@@ -10,6 +10,7 @@ Layouts: input [batch, *space, in], kernel [*window, in, out], output [batch, *s
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,10 +20,13 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from metajax.ops import winograd
+
 ROLES = ("input", "kernel", "output")
 FEW_CHANNELS = 8  # below this, XLA's kernel wastes its vector lanes
 MANY_TAPS = 49  # above this, slicing out patches costs more than it saves
-CHUNK_BYTES = 1 << 20  # patches are built for as many examples as stay in a core's cache
+WINOGRAD_CHANNELS, WINOGRAD_PRODUCTS = 32, 2e8  # below either, it saves too little to be worth compiling
+CHUNK_BYTES = 1 << 20
 
 
 class Geometry(NamedTuple):
@@ -60,6 +64,12 @@ def patches(x: Array, geometry: Geometry) -> Array:
     return jnp.concatenate([x[:, *tap] for tap in itertools.product(*along_each_axis)], -1)
 
 
+def chunk_count(examples: int, example_bytes: int) -> int:
+    """The fewest equal chunks that each stay in a core's cache, or else one for each example."""
+    fitting = (n for n in range(1, examples) if examples % n == 0 and examples // n * example_bytes <= CHUNK_BYTES)
+    return next(fitting, examples)
+
+
 def _native(x: Array, kernel: Array, geometry: Geometry) -> Array:
     space = tuple(range(1, x.ndim - 1))
     channels_last = (0, x.ndim - 1, *space)
@@ -76,7 +86,23 @@ def _by_xla(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
     return jax.linear_transpose(lambda kernel: _native(a, kernel, geometry), wanted)(b)[0]
 
 
+def _suits_winograd(x: Array, outputs: int, geometry: Geometry) -> bool:
+    plain = geometry.window == (3, 3) and {*geometry.strides, *geometry.dilation} == {1} and x.dtype.itemsize >= 4
+    return plain and min(x.shape[-1], outputs) >= WINOGRAD_CHANNELS and 9 * x.size * outputs >= WINOGRAD_PRODUCTS
+
+
+def _in_chunks(x: Array, geometry: Geometry, copies: int, *others: Array) -> list[Array]:
+    """With a leading axis over chunks that stay in cache when each position is copied `copies` times."""
+    count = chunk_count(len(x), copies * math.prod(geometry.output_space) * x.shape[-1] * x.dtype.itemsize)
+    return [a.reshape(count, -1, *a.shape[1:]) for a in (x, *others)]
+
+
 def _output(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    if _suits_winograd(x, kernel.shape[-1], geometry):
+        convolve = partial(winograd.convolve, kernel=winograd.transformed(kernel), padding=geometry.padding)
+        return lax.map(convolve, *_in_chunks(x, geometry, winograd.COPIES)).reshape(
+            _shape(x, kernel, "output", geometry)
+        )
     if x.shape[-1] < FEW_CHANNELS:
         rows = patches(x, geometry)
         product = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
@@ -94,26 +120,35 @@ def _input(kernel: Array, g: Array, geometry: Geometry) -> Array:
         ((taps - 1) * gap - low, (taps - 1) * gap - high)
         for _, taps, _, (low, high), gap in zip(*geometry, strict=True)
     )
-    flipped = lax.optimization_barrier(jnp.flip(kernel, range(kernel.ndim - 2)).swapaxes(-1, -2))
-    return _native(g, flipped, geometry._replace(padding=padding))
+    flipped = jnp.flip(kernel, range(kernel.ndim - 2)).swapaxes(-1, -2)
+    return _output(g, flipped, geometry._replace(space=geometry.output_space, padding=padding))
 
 
 def _kernel(x: Array, g: Array, geometry: Geometry) -> Array:
-    def product(x: Array, g: Array) -> Array:
+    kernel = jax.ShapeDtypeStruct(_shape(x, g, "kernel", geometry), x.dtype)
+
+    def summed(product: Callable[[Array, Array], Any], copies: int) -> Any:
+        def add(total: Any, chunk: list[Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, product(*chunk)), None
+
+        chunks = _in_chunks(x, geometry, copies, g)
+        if len(chunks[0]) == 1:
+            return product(x, g)
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(product, x, g)), chunks)[0]
+
+    def by_patches(x: Array, g: Array) -> Array:
         rows = patches(x, geometry)
         rows, g = rows.reshape(-1, rows.shape[-1]), g.reshape(-1, g.shape[-1])
         # The product is fastest with the narrower operand transposed.
         return rows.T @ g if rows.shape[1] < g.shape[1] else lax.optimization_barrier(g.T @ rows).T
 
-    example_bytes = math.prod(geometry.output_space + geometry.window) * x.shape[-1] * x.dtype.itemsize
-    chunk = max(n for n in range(1, len(x) + 1) if n == 1 or (len(x) % n == 0 and n * example_bytes <= CHUNK_BYTES))
-    if chunk == len(x):
-        total = product(x, g)
-    else:
-        chunks = jax.tree.map(lambda a: a.reshape(-1, chunk, *a.shape[1:]), (x, g))
-        zero = jnp.zeros((math.prod(geometry.window) * x.shape[-1], g.shape[-1]), x.dtype)
-        total, _ = lax.scan(lambda total, pair: (total + product(*pair), None), zero, chunks)
-    return total.reshape(_shape(x, g, "kernel", geometry))
+    def by_winograd(x: Array, g: Array) -> Any:
+        convolve = partial(winograd.convolve, x, padding=geometry.padding)
+        return jax.linear_transpose(convolve, jax.eval_shape(winograd.transformed, kernel))(g)[0]
+
+    if _suits_winograd(x, g.shape[-1], geometry):
+        return jax.linear_transpose(winograd.transformed, kernel)(summed(by_winograd, winograd.COPIES))[0]
+    return summed(by_patches, math.prod(geometry.window)).reshape(kernel.shape)
 
 
 def _on_cpu(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:

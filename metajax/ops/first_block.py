@@ -8,17 +8,21 @@ import itertools
 from collections.abc import Callable
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from metajax.batches import zero_padding
+from metajax.ops.conv import chunk_count
 from metajax.ops.pool import larger
+
+LARGE_BYTES = 1 << 22  # of output, above which the unpooled activations are better made a few images at a time
 
 
 def normalised_conv(
     x: Array, kernel: Array, affine: Callable[[Array, Array], tuple[Array, Array]], mask: Array | None, pool: bool
 ) -> Array:
-    """A SAME 3x3 convolution y, then y·gain + offset, then a 2x2 max-pool or else a stride of 2.
+    """A SAME 3x3 convolution y, then ReLU(y·gain + offset), then a 2x2 max-pool or else a stride of 2.
 
     `affine(mean, variance)` gives the gain and offset. With `pool`, the sides of `x` must be even.
     """
@@ -27,7 +31,9 @@ def normalised_conv(
     height, width = (height + 1) // 2, (width + 1) // 2
     # Moments about a rough centre lose no precision to large pixel values.
     centre = lax.stop_gradient(x[0 if mask is None else jnp.argmax(mask)].mean((0, 1)))
-    x = lax.optimization_barrier(jnp.pad(x, ((0, 0), *padding, (0, 0))) - centre)
+    # Columns and channels are padded as one axis, since a few channels do not fill a vector.
+    x = jnp.pad(x.reshape(*x.shape[:2], -1), ((0, 0), padding[0], [len(centre) * side for side in padding[1]]))
+    x = lax.optimization_barrier(x - jnp.tile(centre, x.shape[2] // len(centre))).reshape(*x.shape[:2], -1, len(centre))
     ones = jnp.ones((n, height, width, 1), x.dtype)
 
     def rows(top: int, left: int) -> Array:
@@ -48,4 +54,14 @@ def normalised_conv(
     bias = jnp.tile(centre, 9) @ kernel
     gain, offset = affine(mean @ kernel + bias, jnp.maximum((kernel * (covariance @ kernel)).sum(0), 0))
     folded = jnp.vstack([kernel * gain, bias * gain + offset])
-    return reduce(larger, [corner @ folded for corner in corners]).reshape(n, height, width, -1)
+
+    def activations(corners: list[Array]) -> Array:
+        return jax.nn.relu(reduce(larger, [corner @ folded for corner in corners]))
+
+    image_bytes = height * width * folded.shape[1] * x.dtype.itemsize
+    if pool and n * image_bytes > LARGE_BYTES:
+        chunks = chunk_count(n, 8 * image_bytes)  # four corners, and what their derivatives need
+        y = lax.map(activations, [corner.reshape(chunks, -1, len(folded)) for corner in corners])
+    else:
+        y = activations(corners)
+    return y.reshape(n, height, width, -1)

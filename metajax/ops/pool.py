@@ -1,16 +1,34 @@
-"""Max-pooling as elementwise choices, which differentiate cheaply to any order."""
+"""Max-pooling as elementwise choices, which differentiate cheaply to any order.
 
+A tie's whole derivative goes to its first element in row-major order, as in XLA's own pooling.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+
+def max_pool(x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]) -> Array:
+    """The same values and derivatives as `lax.reduce_window` with `lax.max`; one entry per axis of `x`."""
+    if any(low or high for low, high in padding):
+        x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), [(*pad, 0) for pad in padding])
+    counts = [(size - taps) // stride + 1 for size, taps, stride in zip(x.shape, window, strides, strict=True)]
+    if tuple(window) == tuple(strides):
+        x = lax.slice(x, [0] * x.ndim, np.multiply(counts, window).tolist())
+        return _tile_maxima(x.reshape([size for pair in zip(counts, window, strict=True) for size in pair]))
+    for axis in reversed(range(x.ndim)):
+        span = (counts[axis] - 1) * strides[axis] + 1
+        x = reduce(larger, [lax.slice_in_dim(x, tap, tap + span, strides[axis], axis) for tap in range(window[axis])])
+    return x
 
 
 @jax.custom_jvp
 def larger(a: Array, b: Array) -> Array:
-    """The maximum, with a tie's whole derivative going to `a`, as in XLA's own pooling."""
     return jnp.maximum(a, b)
 
 
@@ -20,18 +38,24 @@ def _larger_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return larger(a, b), lax.select(a >= b, *tangents)
 
 
-def max_pool(x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]) -> Array:
-    """The same values and derivatives as `lax.reduce_window` with `lax.max`; one entry per axis of `x`."""
-    if any(low or high for low, high in padding):
-        x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), [(*pad, 0) for pad in padding])
-    for axis in reversed(range(x.ndim)):  # last axis first, so ties go to the first in row-major order
-        taps, stride = window[axis], strides[axis]
-        count = (x.shape[axis] - taps) // stride + 1
-        if taps != stride:
-            span = (count - 1) * stride + 1
-            x = reduce(larger, [lax.slice_in_dim(x, tap, tap + span, stride, axis) for tap in range(taps)])
-        elif taps > 1:
-            x = lax.slice_in_dim(x, 0, count * taps, axis=axis)
-            x = x.reshape(*x.shape[:axis], count, taps, *x.shape[axis + 1 :])
-            x = reduce(larger, jnp.unstack(x, axis=axis + 1))
-    return x
+def _taps(tiles: Array) -> list[Array]:
+    """The axes of `tiles` alternate: which tile, and where in it."""
+    return [tiles[tuple(i for at in tap for i in (slice(None), at))] for tap in np.ndindex(tiles.shape[1::2])]
+
+
+@jax.custom_jvp
+def _tile_maxima(tiles: Array) -> Array:
+    return reduce(jnp.maximum, _taps(tiles))
+
+
+@_tile_maxima.defjvp
+def _tile_maxima_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Keeps one byte for each tile, and transposes to a single pass."""
+    (tiles,), (tangent,) = primals, tangents
+    maxima, window, inside = _tile_maxima(tiles), tiles.shape[1::2], tuple(range(1, tiles.ndim, 2))
+    numbers = np.arange(math.prod(window), dtype=np.min_scalar_type(math.prod(window)))
+    winner = jnp.zeros(maxima.shape, numbers.dtype)
+    for number, tap in reversed(list(zip(numbers, _taps(tiles), strict=True))):
+        winner = jnp.where(tap == maxima, number, winner)
+    chosen = jnp.expand_dims(winner, inside) == np.expand_dims(numbers.reshape(window), tuple(range(0, tiles.ndim, 2)))
+    return maxima, jnp.where(chosen, tangent, 0).sum(inside)

@@ -5,15 +5,14 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from metajax import parts
 from metajax.errors import InputError, require_at_least
 from metajax.models.lstm import cell, init_cell
 from metajax.rules import Rule
 from metajax.types import Tree
-
-BLOCK = 1024  # coordinates that are stepped together, so that their gates stay in a CPU's cache
 
 
 def log_and_sign(x: Array, p: float) -> Array:
@@ -93,28 +92,20 @@ def _coordinatewise(
             found.setdefault(group, []).append(leaf)
         return found
 
-    def in_blocks(tree: Tree, chosen: list[int]) -> Array:
-        flat = jnp.concatenate([jnp.ravel(jax.tree.leaves(tree)[i]) for i in chosen])
-        blocks = math.ceil(len(flat) / BLOCK)
-        return jnp.pad(flat, (0, -len(flat) % blocks)).reshape(blocks, -1)
-
     def start_tree(_: Tree, weights: Tree) -> Tree:
-        return {
-            group: jax.vmap(lambda block: start(len(block)))(in_blocks(weights, chosen))
-            for group, chosen in members(weights).items()
-        }
+        sizes = [jnp.size(leaf) for leaf in jax.tree.leaves(weights)]
+        return {group: start(sum(sizes[i] for i in chosen)) for group, chosen in members(weights).items()}
 
     def step_tree(params: Tree, state: Tree, weights: Tree, grads: Tree, loss: Array) -> tuple[Tree, Tree]:
-        (leaves, structure), new_state = jax.tree.flatten(weights), {}
+        leaves, slopes, new_state = dict(enumerate(jax.tree.leaves(weights))), jax.tree.leaves(grads), {}
         for group, chosen in members(weights).items():
-            # Recomputing a block's gates is faster than reading them back from memory.
-            one_block = jax.checkpoint(lambda block, own=params[group]: step(own, *block, loss), prevent_cse=False)
-            blocks = (state[group], in_blocks(weights, chosen), in_blocks(grads, chosen))
-            flat, new_state[group] = lax.map(one_block, blocks)
-            flat = flat.ravel()
-            for i in chosen:
-                piece, flat = jnp.split(flat, [jnp.size(leaves[i])])
-                leaves[i] = piece.reshape(jnp.shape(leaves[i])).astype(jnp.result_type(leaves[i]))
-        return jax.tree.unflatten(structure, leaves), new_state
+            flat, unravel = ravel_pytree({i: leaves[i] for i in chosen})
+            flat_slopes, _ = ravel_pytree([slopes[i] for i in chosen])
+            # Recomputing the gates is as fast as storing them, and takes a fraction of the memory.
+            stepped, new_state[group] = jax.checkpoint(step, prevent_cse=False)(
+                params[group], state[group], flat, flat_slopes, loss
+            )
+            leaves |= unravel(stepped.astype(flat.dtype))
+        return jax.tree.unflatten(jax.tree.structure(weights), leaves.values()), new_state
 
     return Rule(start_tree, step_tree, lambda key, _: [init(k) for k in jax.random.split(key, len(groups) + 1)])

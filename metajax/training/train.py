@@ -24,7 +24,7 @@ from metajax.training.sources import as_pytree, episode_shapes
 from metajax.training.step import Progress, Stepper
 from metajax.types import Learner, Tasks, Tree
 
-CALL_SECONDS = 0.5  # of one compiled call: long enough to hide Python, short enough to answer Ctrl-C
+CALL_SECONDS = 1.5  # of one compiled call: long enough to reuse its working memory, short enough to answer Ctrl-C
 
 
 class Run(NamedTuple):

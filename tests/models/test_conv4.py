@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import metajax as mj
+from metajax.ops import conv, first_block
 from tests.helpers import KEY, assert_close
 
 
@@ -26,7 +27,10 @@ def textbook(model, weights, x, mask):
     [((8, 12, 3), {}), ((9, 10, 1), {}), ((10, 7, 1), {"pool": False}), ((7, 7, 3), {"pool_padding": "SAME"})],
 )
 @pytest.mark.parametrize("masked", [False, True])
-def test_equals_the_textbook_network(shape, options, masked, float64):
+def test_equals_the_textbook_network(shape, options, masked, float64, monkeypatch):
+    if masked:  # also take the path of large batches
+        monkeypatch.setattr(first_block, "LARGE_BYTES", 0)
+        monkeypatch.setattr(conv, "CHUNK_BYTES", 0)
     model = mj.models.Conv4(filters=(9, 4), **options)
     network, x = mj.as_network(model), jax.random.normal(KEY, (4, *shape)) + 3
     weights = optax.tree.random_like(KEY, network.init(KEY, x), dtype=jnp.float64)  # some scales are negative

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -79,6 +79,8 @@ def test_vmap(axes, float64):
     assert_close(ours(*arguments), theirs(*arguments), 1e-8, 1e-8)
 
 
+@example((5, 7), (2, 2), (2, 2), True)
+@example((8, 7), (2, 3), (2, 3), False)
 @given(st.tuples(between(4, 9), between(4, 9)), *[st.tuples(between(1, 3), between(1, 3))] * 2, st.booleans())
 def test_pooling_matches_xla_even_on_ties(space, window, strides, same):
     def function(x):
@@ -125,3 +127,19 @@ def test_inside_a_users_own_shard_map():
     gradient = jax.grad(lambda kernel, x: jnp.sin(mj.tuned(same_conv)(x, kernel)).sum())
     sharded = jax.shard_map(gradient, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
     assert_close(jax.jit(sharded)(kernel, x), gradient(kernel, x), atol=1e-4)
+
+
+@pytest.mark.parametrize(("space", "padding"), [((6, 7), "SAME"), ((5, 8), "VALID"), ((7, 4), ((3, 0), (-1, 2)))])
+def test_winograd_matches_xla(space, padding, float64, monkeypatch):
+    for name, value in {"WINOGRAD_CHANNELS": 1, "WINOGRAD_PRODUCTS": 1, "CHUNK_BYTES": 2 * 42 * 4 * 3 * 8}.items():
+        monkeypatch.setattr(conv, name, value)
+
+    def function(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    def with_gradients(function):
+        return jax.jit(jax.value_and_grad(lambda arguments: jnp.sin(function(*arguments)).sum()))
+
+    arguments = normal((4, *space, 3), (3, 3, 3, 2))
+    assert with_gradients(mj.tuned(function)).lower(arguments).as_text().count("dot_general") == 3 * 16
+    assert_close(with_gradients(mj.tuned(function))(arguments), with_gradients(function)(arguments), 1e-9, 1e-9)
