@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import click
 
@@ -17,7 +17,8 @@ def program() -> Iterator[None]:
     from metajax.data.archives import cache_folder
     from metajax.training.devices import use_all_cores
 
-    use_all_cores()
+    with suppress(InputError):  # called from a program that already uses JAX
+        use_all_cores()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

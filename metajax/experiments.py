@@ -12,6 +12,7 @@ import jax
 
 from metajax import recipes, storage
 from metajax.console import program
+from metajax.errors import InputError
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import versions
 from metajax.training.setup import Setup
@@ -135,7 +136,7 @@ def main(
     """The command line of the script at that path. `figures` turns results by row into figures by name."""
     paper, count = Path(script).stem, click.IntRange(min=1)
 
-    @click.command(help="Run the named rows, then print the table. With no names, only print it.")
+    @click.command(help="Run the named rows, and print the table. Every row runs for 'all', or for a budget alone.")
     @click.argument("names", nargs=-1, metavar="[ROW]...", type=click.Choice([*rows, "all"]))
     @click.option("--steps", type=count, help="Outer steps, in place of the row's schedule.")
     @click.option("--max-minutes", type=click.FloatRange(min=0), help="Training time for each model.")
@@ -144,13 +145,20 @@ def main(
     @click.option("--runs", type=Path, default=Path("runs"), help="Where models are kept and resumed.")
     @click.option("--results", type=Path, default=Path(script).parent / "results", help="Where results go.")
     def command(names: tuple[str, ...], runs: Path, results: Path, **options: Any) -> None:
+        every = "all" in names or (not names and (options["steps"] or options["max_minutes"]))
         with program():
-            for name in rows if "all" in names else names:
+            for name in rows if every else names:
                 click.echo(f"{paper} {name}", err=True)
-                result = measure(rows[name], Trial(runs / paper, trained=[], notes={}, **options))
-                _keep(result, results / paper / f"{name}.json")
-            if figures and names:
-                stored = {file.stem: json.loads(file.read_bytes()) for file in (results / paper).glob("*.json")}
+                try:
+                    result = measure(rows[name], Trial(runs / paper, trained=[], notes={}, **options))
+                except InputError as error:
+                    if not every:
+                        raise
+                    click.echo(f"Not run: {error}", err=True)  # most often, its data is not at hand
+                else:
+                    _keep(result, results / paper / f"{name}.json")
+            stored = {file.stem: json.loads(file.read_bytes()) for file in (results / paper).glob("*.json")}
+            if figures and stored and (names or every):
                 for name, figure in figures(stored).items():
                     figure.savefig(results / paper / f"{name}.png", dpi=80)
         click.echo(table(rows, results / paper))
@@ -162,8 +170,8 @@ def _keep(result: dict[str, Any], file: Path) -> None:
     """A quick trial must not replace hours of work."""
     earlier = json.loads(file.read_bytes()) if file.exists() else result
     if any(result[effort] < earlier[effort] for effort in ("steps", "episodes")):
-        click.echo(f"{result['metric']} {result['measured']} after {result['steps']} steps. {file} holds a longer "
-                   "run and is kept; delete it, or pass --results, to record this one.")  # fmt: skip
+        click.echo(f"{result['metric']} {result['measured']} after {result['steps']} steps.")
+        click.echo(f"{file} holds a longer run and is kept; delete it, or pass --results, to record this one.")
         return
     file.parent.mkdir(parents=True, exist_ok=True)
     storage.write_json(file, result)

@@ -50,7 +50,8 @@ class Learner(NamedTuple):
     frozen: Callable[..., Tree] | None = None  # (params, episode) -> True at leaves the trainer must not move
     score: Callable[[Array, Batch], Metrics] | None = None  # (outputs, query); None is `losses.score`
     test: Callable[..., Metrics] | None = None  # (params, episode, key): `evaluate` without `adapt`, `predict`
-    # (params, x, state) -> embeddings, or None if they depend on the episode. `on_embeddings` takes them as x.
+    # (params, x, state) -> embeddings, or None if they depend on the episode. `on_embeddings` takes them as x,
+    # and `evaluate` may use it in this learner's place; so if you replace `predict` or `score`, drop `embed`.
     embed: Callable[..., Array | None] | None = None
     on_embeddings: "Learner | None" = None
     adapts_with_state: bool = False  # whether evaluation needs the trained state

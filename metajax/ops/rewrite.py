@@ -53,7 +53,8 @@ def _rewrite_equation(equation: Any) -> Any:
     replacement = choose(equation.params) if ordinary and known_shapes else None
     if replacement is None:
         return equation
-    (call,) = jax.make_jaxpr(jax.jit(replacement))(*operands).eqns
+    with jax.disable_jit(False):  # one equation must stand in for one
+        (call,) = jax.make_jaxpr(jax.jit(replacement))(*operands).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 

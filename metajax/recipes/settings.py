@@ -23,9 +23,9 @@ REGRESSION_TEST_QUERIES = 100
 def resolve(method: str, data: str, **choices: Any) -> Settings:
     """Every setting of a run: the `choices` that are not None, and the method's defaults for the rest."""
     choices = {name: value for name, value in choices.items() if value is not None}
-    data = absolute(data)
+    recipe, data = method_named(method), absolute(data)
     kind, example_shape = _describe(data, choices.get("size"))
-    defaults = method_named(method).defaults.get(kind)
+    defaults = recipe.defaults.get(kind)
     if defaults is None:
         raise InputError(f"{method} does not do {kind}, which is what {data} needs.")
     settings: Settings = {"ways": 5, "shots": 10 if kind == REGRESSION else 1, "seed": 0, "norm": "support", "size": 0}
@@ -37,7 +37,7 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
         settings[name] = like(settings[name], value, name)
     require_at_least(1, **{name: settings[name] for name in ("shots", "queries", "steps", "decay_steps")})
     require_at_least(2, ways=settings["ways"])
-    if settings["train_ways"] not in (0, settings["ways"]) and method_named(method).fixed_ways:
+    if settings["train_ways"] not in (0, settings["ways"]) and recipe.fixed_ways:
         raise InputError(f"{method} has one output for each way, so train_ways cannot differ from ways.")
 
     # Training episodes are at least as large as the test's. Defaults, but not choices, shrink to fit the data.
@@ -56,12 +56,8 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
 
 def setup(settings: Settings) -> Setup:
     """The learner, tasks and optimizer of resolved settings. Mistakes surface here, before any training."""
-    method, name, ways, shots = (
-        method_named(settings["method"]),
-        settings["data"],
-        settings["ways"],
-        settings["shots"],
-    )
+    method, name = method_named(settings["method"]), settings["data"]
+    ways, shots = settings["ways"], settings["shots"]
     sizes = settings["train_ways"], settings["train_shots"], settings["queries"]
     validates = name == SINUSOID or len(dataset(name, settings["size"]).val) >= ways
     return Setup(

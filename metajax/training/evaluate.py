@@ -99,7 +99,7 @@ def evaluator(
         replicate = plan(chunk, None, devices).replicate
         params, state = replicate((params, state))
         if embedded := embed_once(params, state):
-            run_chunk, arguments = (on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key)))
+            run_chunk, arguments = on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key))
         else:
             run_chunk, arguments = on_examples, replicate((params, state, source, key))
         results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
