@@ -44,15 +44,22 @@ def cifar(split):
 class Training(NamedTuple):
     problem: object  # split -> Problem
     rule: mj.Rule
+    options: dict  # of `learn_to_optimize`
+    rate: float
     steps: int
     tasks_per_step: int
-    instances: int  # for tuning a baseline, for validation, and for the test
+    instances: int  # for the test; half as many tune a baseline or validate
 
 
+# The paper's 20 units and 20-step truncations stall above the tuned baselines on MNIST, within a CPU's budget.
+COMPACT = partial(mj.optimizers.lstm, hidden=8, scale=0.03, symmetric=True)
+WHOLE = {"unroll": 100, "emphasis": 1.0}
 TRAININGS = {
-    "quadratic": Training(lambda _: problems.quadratics(), mj.optimizers.lstm(p=None, scale=1.0), 2_000, 64, 2_000),
-    "mnist": Training(mnist, mj.optimizers.lstm(), 2_000, 1, 20),
-    "cifar": Training(cifar, mj.optimizers.lstm(groups=["block*"]), 1_000, 2, 4),
+    "quadratic": Training(
+        lambda _: problems.quadratics(), mj.optimizers.lstm(p=None, scale=1.0), {}, 6e-3, 2_000, 64, 2_000
+    ),
+    "mnist": Training(mnist, COMPACT(), WHOLE, 3e-2, 300, 1, 30),
+    "cifar": Training(cifar, COMPACT(groups=["block*"]), WHOLE, 3e-2, 300, 1, 4),
 }
 SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of the LSTM and the baselines
     "quadratic": ("quadratic", TRAININGS["quadratic"].problem, 100, [0.04, 0.05, 0.06, 0.08, 0.21]),
@@ -68,9 +75,11 @@ SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of 
 def trained_lstm(trial, name):
     training = TRAININGS[name]
     problem, steps = training.problem("train"), training.steps
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(6e-3, steps, 0.05)))
-    learner = mj.learn_to_optimize(training.rule, problem, horizon=100, unroll=20)
-    validation = (problem, steps // 8, training.instances // 2)
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(training.rate, steps, 0.05))
+    )
+    learner = mj.learn_to_optimize(training.rule, problem, horizon=100, **training.options)
+    validation = (problem, steps // 4, training.instances // 2)
     run = trial.train(name, mj.Setup(learner, problem, optimizer, steps, training.tasks_per_step, *validation))
     mj.save_optimizer(trial.runs / f"{name}.safetensors", training.rule, run.params)
     return mj.load_optimizer(trial.runs / f"{name}.safetensors")
@@ -118,16 +127,14 @@ def figures(results):
     return {"curves": mj.plots.curves(panels, xlabel="step", ylabel="loss", yscale="log")}
 
 
-DEVIATIONS = {"cifar": ["ten classes of CIFAR-100 for CIFAR-10", "3x3 kernels", "100 steps"]}
-ROWS = {
-    f"{setting}-{name}": Row(
-        partial(measure, setting=setting, name=name),
-        published,
-        *(50_000, DEVIATIONS.get(training, ())) * (name == "lstm"),
-    )
-    for setting, (training, _, _, published_losses) in SETTINGS.items()
-    for name, published in zip(["lstm", *BASELINES], published_losses, strict=True)
-}
+DEVIATIONS = {"quadratic": [], "mnist": ["8 units, symmetric", "one 100-step unroll, weighted towards its end"]}
+DEVIATIONS["cifar"] = [*DEVIATIONS["mnist"], "ten classes of CIFAR-100 for CIFAR-10", "3x3 kernels", "100 steps"]
+ROWS = {}
+for setting, (training, _, _, published_losses) in SETTINGS.items():
+    for name, published in zip(["lstm", *BASELINES], published_losses, strict=True):
+        row = Row(partial(measure, setting=setting, name=name), published)
+        trained = row._replace(paper_steps=50_000, deviations=DEVIATIONS[training])
+        ROWS[f"{setting}-{name}"] = trained if name == "lstm" else row
 
 if __name__ == "__main__":
     main(__file__, ROWS, figures)

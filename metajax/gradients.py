@@ -11,6 +11,9 @@ from jax import Array, lax
 from metajax.errors import InputError, require_at_least
 from metajax.types import Metrics, Tree
 
+# Of I + ∇²L_S/λ, which is at least 1 on a convex problem. Near 0, one task would swamp the meta-gradient.
+LEAST_CURVATURE = 0.1
+
 QueryLoss = Callable[[Tree], tuple[Array, Metrics]]
 SupportLoss = Callable[[Tree], Array]
 Estimator = Callable[[QueryLoss, SupportLoss, Tree, Tree], tuple[Array, Metrics]]
@@ -96,14 +99,14 @@ def only_derivative(cotangent: Tree, value: Tree) -> Array:
 
 
 def _conjugate_gradients(times: Callable[[Tree], Tree], target: Tree, steps: int) -> tuple[Tree, Array]:
-    """Solve `times(x) = target`. A network's Hessian is indefinite, so stop at negative curvature."""
+    """Solve `times(x) = target`. A network's Hessian is indefinite, so stop where curvature is too low."""
     vdot, add_scale = optax.tree.vdot, optax.tree.add_scale
 
     def step(solver: Tree, _: None) -> tuple[Tree, None]:
         x, residual, direction, squared = solver
         image = times(direction)
         curvature = vdot(direction, image)
-        size = jnp.where(curvature > 0, squared / curvature, 0)
+        size = jnp.where(curvature > LEAST_CURVATURE * vdot(direction, direction), squared / curvature, 0)
         residual = add_scale(residual, -size, image)
         remaining = vdot(residual, residual)
         turned = add_scale(residual, remaining / squared, direction)

@@ -135,3 +135,17 @@ def test_devices_agree():
     one, many = (mj.meta_grad(learner, devices=devices)(params, tasks, KEY, carry=carry) for devices in (1, None))
     assert_close(one, many, atol=1e-4)
     assert_identical(one[1].carry["step"], carry["step"] + 5)
+
+
+def test_emphasis_weighs_each_loss_by_its_place_in_the_horizon():
+    losses, _ = truncations(mj.learn_to_optimize(RATE, PARABOLA, horizon=4, unroll=2, emphasis=1.0), 2)
+    steps = np.array([[1, 2], [3, 4]])
+    assert_close(losses, (steps / 4 * 0.64**steps).mean(1))
+
+
+def test_a_symmetric_lstm_is_odd_in_the_gradient():
+    rule = mj.optimizers.lstm(hidden=4, symmetric=True)
+    optimizer, grads = as_optimizer(rule, random_params(rule)), jnp.array([0.3, -0.3, 0])
+    updates, _ = optimizer.update(grads, optimizer.update(grads, optimizer.init(grads))[1])
+    assert abs(updates[0]) > 1e-4
+    assert_close(updates[1:], jnp.array([-updates[0], 0]), atol=1e-7)

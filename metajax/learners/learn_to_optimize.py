@@ -23,7 +23,12 @@ FIRST_ORDER = first_order()
 
 
 def learn_to_optimize(
-    rule: Rule, problem: Problem, horizon: int = 100, unroll: int = 20, gradient: Gradient | Evolution = FIRST_ORDER
+    rule: Rule,
+    problem: Problem,
+    horizon: int = 100,
+    unroll: int = 20,
+    gradient: Gradient | Evolution = FIRST_ORDER,
+    emphasis: float = 0.0,
 ) -> Learner:
     """Train `rule` to minimise `problem` in `horizon` steps. Pass the problem to `train` as its tasks too.
 
@@ -32,6 +37,7 @@ def learn_to_optimize(
     Args:
         unroll: inner steps in each outer step.
         gradient: the default treats ∇f as a constant, as the paper does. See also `gradients.evolution`.
+        emphasis: the loss after step t counts (t / horizon)^emphasis. Above 0, the end matters more than speed.
     """
     require_at_least(1, horizon=horizon, unroll=unroll)
     if horizon % unroll:
@@ -76,7 +82,7 @@ def learn_to_optimize(
 
         def truncation(params: Tree, at: Tree) -> tuple[Array, Tree]:
             each, at = advance(params, at, carry["data"], key, unroll)
-            return each.mean(), at
+            return (each * ((carry["step"] + 1 + jnp.arange(unroll)) / horizon) ** emphasis).mean(), at
 
         if sigma is None:
             value, at = truncation(params, carry["at"])

@@ -21,13 +21,20 @@ def log_and_sign(x: Array, p: float) -> Array:
 
 
 def lstm(
-    hidden: int = 20, layers: int = 2, p: float | None = 10.0, scale: float = 0.1, groups: Sequence[str] = ()
+    hidden: int = 20,
+    layers: int = 2,
+    p: float | None = 10.0,
+    scale: float = 0.1,
+    groups: Sequence[str] = (),
+    symmetric: bool = False,
 ) -> Rule:
     """θ ← θ + scale·m(∇f), as in "Learning to learn by gradient descent by gradient descent" (2016).
 
     Args:
         p: of the log-and-sign transform; None feeds in the gradient as it is.
         groups: path patterns. Weights go to an LSTM for the first that they match, or to one for the rest.
+        symmetric: step by m(∇f) − m(−∇f), for twice the work. Weights with no gradient then stay put, and
+            training need not first learn to cancel a drift of all weights, which makes it far more stable.
     """
     require_at_least(1, hidden=hidden, layers=layers)
 
@@ -38,16 +45,18 @@ def lstm(
         return {"cells": cells, "output": jnp.zeros(hidden)}  # so that an untrained rule does no harm
 
     def step(params: Tree, state: Tree, weights: Array, grads: Array, loss: Array) -> tuple[Array, Tree]:
+        grads = jnp.concatenate([grads, -grads]) if symmetric else grads
         x, new_state = grads[None] if p is None else log_and_sign(grads, p), []
         for layer, (memory, output) in zip(params["cells"], state, strict=True):
             memory, x = cell(layer, memory, x, output)
             new_state.append((memory, x))
-        return weights + scale * (params["output"] @ x), new_state
+        update = params["output"] @ x
+        return weights + scale * (jnp.subtract(*jnp.split(update, 2)) if symmetric else update), new_state
 
     def start(count: int) -> Tree:
-        return [(jnp.zeros((hidden, count)),) * 2] * layers
+        return [(jnp.zeros((hidden, 2 * count if symmetric else count)),) * 2] * layers
 
-    options = {"hidden": hidden, "layers": layers, "p": p, "scale": scale, "groups": groups}
+    options = {"hidden": hidden, "layers": layers, "p": p, "scale": scale, "groups": groups, "symmetric": symmetric}
     return _coordinatewise(init, start, step, groups)._replace(recipe=("lstm", options))
 
 

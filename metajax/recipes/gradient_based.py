@@ -108,7 +108,7 @@ METHODS = {
         by_kind(
             MAML,
             {"inner_steps": 2, "test_steps": 2, "hidden": 8},
-            characters={"width": 32, "inner_rate": 0.1, "steps": 1_500, "tasks_per_step": 4},
+            characters={"model": "conv4", "width": 32, "inner_rate": 0.1, "steps": 1_200, "tasks_per_step": 4},
         ),
     ),
     "imaml": Method(
@@ -116,9 +116,9 @@ METHODS = {
         lambda settings: _with_sgd(imaml, settings, "proximal", "solver_steps", "adapt"),
         by_kind(
             MAML,
-            {"inner_steps": 6, "test_steps": 6, "proximal": 0.5, "solver_steps": 5, "adapt": "all"},
+            {"inner_steps": 5, "test_steps": 5, "proximal": 1.0, "solver_steps": 3, "adapt": "all"},
             regression={"proximal": 2.0},
-            characters={"inner_rate": 0.1, "steps": 2_000, "tasks_per_step": 4, "queries": 8},
+            characters={"inner_rate": 0.1, "outer_rate": 2.5e-3, "steps": 2_500, "tasks_per_step": 4, "queries": 6},
         ),
     ),
 }
