@@ -111,14 +111,16 @@ METHODS = {
             characters={"model": "conv4", "width": 32, "inner_rate": 0.1, "steps": 1_200, "tasks_per_step": 4},
         ),
     ),
+    # The gradient assumes a converged inner loop. Over a whole Conv4 a few steps are far from that, and training
+    # diverges at outer rates above 1e-3. Over the head alone the problem is convex.
     "imaml": Method(
-        "MAML by implicit gradients, in memory that does not grow with the steps",
+        "MAML by implicit gradients; a classifier adapts its head unless adapt=all",
         lambda settings: _with_sgd(imaml, settings, "proximal", "solver_steps", "adapt"),
         by_kind(
             MAML,
-            {"inner_steps": 5, "test_steps": 5, "proximal": 1.0, "solver_steps": 3, "adapt": "all"},
-            regression={"proximal": 2.0},
-            characters={"inner_rate": 0.1, "outer_rate": 2.5e-3, "steps": 2_500, "tasks_per_step": 4, "queries": 6},
+            {"inner_steps": 16, "test_steps": 16, "proximal": 0.3, "solver_steps": 5, "adapt": "head"},
+            regression={"proximal": 2.0, "adapt": "all"},
+            characters={"inner_rate": 0.1, "steps": 2_000},
         ),
     ),
 }
