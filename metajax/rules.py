@@ -66,6 +66,21 @@ def layer_rates(initial: float, steps: int) -> Rule:
     return Rule(lambda *_: jnp.zeros((), jnp.int32), step, init)
 
 
+def stable_sgd(rate: float) -> Rule:
+    """SGD whose rate is at most ‖Δφ‖/‖Δ∇L‖, the inverse of the curvature that its last step met.
+
+    An implicit gradient cannot see that the inner loop diverges, so nothing else keeps training from making
+    the problem too sharp for a fixed rate. The limit counts as a constant in the meta-gradient.
+    """
+
+    def step(_: Tree, last: Tree, weights: Tree, grads: Tree, loss: Array) -> tuple[Tree, Tree]:
+        moved, turned = map(optax.tree.norm, lax.stop_gradient(optax.tree.sub((weights, grads), last)))
+        safe = jnp.where(moved > 0, jnp.minimum(rate, moved / turned), rate)
+        return optax.tree.add_scale(weights, -safe, grads), (weights, grads)
+
+    return Rule(lambda _, weights: (weights, optax.tree.zeros_like(weights)), step)
+
+
 def _constant_where_vanishing(gradient: Array) -> Array:
     """Dividing by √(mean g²) has an infinite derivative at a dead unit or an unused weight.
 

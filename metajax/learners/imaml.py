@@ -9,9 +9,10 @@ import optax
 
 from metajax import gradients, losses
 from metajax.learners.gradient_based import gradient_based
-from metajax.learners.maml import DEFAULT_INNER
-from metajax.rules import Rule
+from metajax.rules import Rule, stable_sgd
 from metajax.types import Learner
+
+DEFAULT_INNER = stable_sgd(0.1)
 
 
 def imaml(

@@ -16,6 +16,7 @@ from metajax.learners.meta_sgd import meta_sgd
 from metajax.learners.reptile import reptile
 from metajax.recipes.method import REGRESSION, Method, Settings, by_kind, decaying, table
 from metajax.recipes.networks import network
+from metajax.rules import stable_sgd
 from metajax.types import Learner
 
 MAML = table(
@@ -48,14 +49,18 @@ def common_arguments(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _with_sgd(make: Callable[..., Learner], settings: Settings, *own: str) -> Learner:
-    options = {name: settings[name] for name in own}
-    return make(inner=optax.sgd(settings["inner_rate"]), **common_arguments(settings), **options)
+def _with_sgd(make: Callable[..., Learner], settings: Settings) -> Learner:
+    return make(inner=optax.sgd(settings["inner_rate"]), **common_arguments(settings))
 
 
 def _with_learned_rates(make: Callable[..., Learner], settings: Settings, *own: str) -> Learner:
     options = {name: settings[name] for name in own}
     return make(rate=settings["inner_rate"], **common_arguments(settings), **options)
+
+
+def _imaml(settings: Settings) -> Learner:
+    options = {name: settings[name] for name in ("proximal", "solver_steps", "adapt")}
+    return imaml(inner=stable_sgd(settings["inner_rate"]), **common_arguments(settings), **options)
 
 
 def _reptile(settings: Settings) -> Learner:
@@ -111,11 +116,10 @@ METHODS = {
             characters={"model": "conv4", "width": 32, "inner_rate": 0.1, "steps": 1_200, "tasks_per_step": 4},
         ),
     ),
-    # The gradient assumes a converged inner loop. Over a whole Conv4 a few steps are far from that, and training
-    # diverges at outer rates above 1e-3. Over the head alone the problem is convex.
+    # The gradient assumes a converged inner loop, which a few steps give for a head but not for a whole Conv4.
     "imaml": Method(
         "MAML by implicit gradients; a classifier adapts its head unless adapt=all",
-        lambda settings: _with_sgd(imaml, settings, "proximal", "solver_steps", "adapt"),
+        _imaml,
         by_kind(
             MAML,
             {"inner_steps": 16, "test_steps": 16, "proximal": 0.3, "solver_steps": 5, "adapt": "head"},

@@ -4,6 +4,7 @@ Each measurement is the fastest of several calls after a warm-up, in a process o
 the calls raise that process's peak resident size, so metajax's includes its compiler's.
 """
 
+import functools
 import importlib
 import json
 import multiprocessing
@@ -70,6 +71,11 @@ def alone(function, *args):
         return process.submit(function, *args).result()
 
 
+@functools.cache
+def time_peers(name):
+    return {variant: alone(time_side, "peers", name, variant) for variant in peer_variants(name)}
+
+
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*NAMES, "overhead"]))
 @click.option("--save", is_flag=True, help="Record a full run in experiments/results/speed.json.")
@@ -85,7 +91,7 @@ def main(names, save):
             results["overhead"] = alone(time_overhead)
             continue
         results["workloads"][name] = {
-            "pytorch": {variant: alone(time_side, "peers", name, variant) for variant in peer_variants(name)},
+            "pytorch": time_peers(name.removesuffix("-stock")),
             "metajax": alone(time_side, "ours", name, None),
         }
     click.echo(speed_table(results))

@@ -138,3 +138,10 @@ def test_multi_step_loss(outer_step, weights):
     last_rate = -slope(episode.support, descend(episode, 1)) @ slope(episode.query, descend(episode, 2))
     assert_exact(grads["rule"][1], weights[1] * last_rate)
     assert aux.state["step"] == outer_step + 1
+
+
+def test_stable_sgd_is_sgd_at_a_safe_rate_and_converges_at_any_other():
+    episode = linear_episode()
+    safe, reckless = (mj.maml(LINEAR, MSE, mj.rules.stable_sgd(rate), 200) for rate in (0.01, 50.0))
+    assert_exact(safe.adapt(THETA, episode.support, KEY).weights, descend(episode, 200, rate=0.01))
+    assert_close(reckless.adapt(THETA, episode.support, KEY).weights, solve(*least_squares(episode.support)))
