@@ -14,6 +14,10 @@ from metajax.experiments import Row, main
 
 SMALL = jax.nn.initializers.truncated_normal(0.01)
 NORM = {"norm_scale": False, "epsilon": 1e-3}
+SINUSOID_DEVIATIONS = (
+    "LeCun initialisation: from the code's 0.01, most units die and the loss stays near 3.5",
+    "after the first step the rate is limited by the curvature, or a few episodes diverge",
+)
 OMNIGLOT_DEVIATIONS = ("another random split of the characters", "anti-aliased images")
 
 
@@ -22,10 +26,12 @@ def outside_the_norm(path):
 
 
 def sinusoid(trial, test_steps):
-    learner = partial(mj.maml, mj.models.MLP(kernel_init=SMALL), mj.losses.mse, optax.sgd(0.01), steps=1)
-    setup = mj.Setup(learner(), mj.data.sinusoids(10, 10), optax.adam(1e-3), 70_000, tasks_per_step=25)
+    learner = partial(mj.maml, mj.models.MLP(), mj.losses.mse, steps=1)
+    tasks, validation = mj.data.sinusoids(10, 10), mj.data.sinusoids(5, 20)
+    setup = mj.Setup(learner(optax.sgd(0.01)), tasks, optax.adam(1e-3), 70_000, 25, validation, 2_000, 2_000)
     run = trial.train("sinusoid", setup, log_every=500)
-    return trial.test(learner(test_steps=test_steps), run, mj.data.sinusoids(5, 100), episodes=10_000)
+    tested = learner(mj.rules.stable_sgd(0.01), test_steps=test_steps)  # its first step is plain SGD's
+    return trial.test(tested, run, mj.data.sinusoids(5, 100), episodes=10_000)
 
 
 def classify(trial, name, learner, data, ways, shots, queries, tasks_per_step, optimizer):
@@ -58,7 +64,7 @@ def mini_imagenet(trial, name, method, shots):
 
 
 ROWS = {
-    f"sinusoid-5s-{steps}step": Row(partial(sinusoid, test_steps=steps), published, 70_000)
+    f"sinusoid-5s-{steps}step": Row(partial(sinusoid, test_steps=steps), published, 70_000, SINUSOID_DEVIATIONS)
     for steps, published in {1: 0.67, 5: 0.38, 10: 0.35}.items()
 }
 # The first-order Omniglot figures are from the Reptile paper, whose authors ran MAML's code.

@@ -55,7 +55,7 @@ def with_breakdown(learner):
 
 def train_and_test(trial, name, model, steps, tasks, validation, test):
     learner = mj.protonet(model, ways=WAYS, norm="running")
-    optimizer = optax.adam(optax.cosine_decay_schedule(2e-3, steps))
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
     run = trial.train(name, mj.Setup(learner, tasks, optimizer, steps, 1, validation, steps // 2, 50))
     score = trial.test(with_breakdown(learner), run, test, episodes=600)
     ways, asked, right = (score.details[name] for name in ("ways", "asked", "right"))
@@ -89,9 +89,7 @@ def small(trial, source):
         mj.data.mixture([episodes(name, split, **TRAINING_BOUNDS) for name in ("omniglot-lake", "fc100")])
         for split in ("train", "val")
     )
-    return train_and_test(
-        trial, "small", mj.models.Conv4(filters=32), 1_000, tasks, validation, episodes(*SMALL[source])
-    )
+    return train_and_test(trial, "small", mj.models.Conv4(filters=32), 400, tasks, validation, episodes(*SMALL[source]))
 
 
 def figures(results):

@@ -6,7 +6,6 @@ against the figures that Park and Oliva 2019 ("Meta-Curvature") measured for Met
 
 from functools import partial
 
-import jax
 import optax
 
 import metajax as mj
@@ -16,9 +15,8 @@ UNCONFIRMED = "the rates, meta-batch and schedule follow MAML's, because the pap
 
 
 def sinusoid(trial, shots):
-    model = mj.models.MLP(kernel_init=jax.nn.initializers.truncated_normal(0.01))
-    learner = mj.meta_sgd(model, mj.losses.mse, rate=0.01)
-    setup = mj.Setup(learner, mj.data.sinusoids(shots, 10), optax.adam(1e-3), 70_000, tasks_per_step=25)
+    learner, tasks = mj.meta_sgd(mj.models.MLP(), mj.losses.mse, rate=0.01), mj.data.sinusoids(shots, 10)
+    setup = mj.Setup(learner, tasks, optax.adam(1e-3), 70_000, 25, tasks, 2_000, 2_000)
     run = trial.train(f"sinusoid-{shots}s", setup, log_every=500)
     return trial.test(learner, run, mj.data.sinusoids(shots, 100), episodes=10_000)
 

@@ -13,7 +13,7 @@ import metajax as mj
 @click.option("--steps", default=20_000, type=click.IntRange(min=1), show_default=True)
 @click.option("--plot", default="sinusoid.png", type=click.Path(dir_okay=False), show_default=True)
 def main(steps, plot):
-    maml = partial(mj.maml, mj.models.MLP(), loss=mj.losses.mse, inner=optax.sgd(0.01), steps=1)
+    maml = partial(mj.maml, mj.models.MLP(), loss=mj.losses.mse, inner=mj.rules.stable_sgd(0.01), steps=1)
     optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
     run = mj.train(maml(), mj.data.sinusoids(shots=10), optimizer, steps, tasks_per_step=24)
 

@@ -1,4 +1,4 @@
-"""Defaults for the gradient-based methods, chosen on validation classes."""
+"""Defaults for the gradient-based methods. Those for characters were chosen on validation classes."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Defaults for the methods that compare embeddings, chosen on validation classes."""
+"""Defaults for the methods that compare embeddings."""
 
 from collections.abc import Callable
 from functools import partial
