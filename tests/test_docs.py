@@ -15,7 +15,7 @@ def examples(name):
     return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", filter(examples, PAGES))
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
 def test_examples_run(name, tmp_path):
     python("-c", "\n".join(examples(name)), cwd=tmp_path)
 

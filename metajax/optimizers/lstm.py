@@ -111,9 +111,8 @@ def _coordinatewise(
             flat, unravel = ravel_pytree({i: leaves[i] for i in chosen})
             flat_slopes, _ = ravel_pytree([slopes[i] for i in chosen])
             # Recomputing the gates is as fast as storing them, and takes a fraction of the memory.
-            stepped, new_state[group] = jax.checkpoint(step, prevent_cse=False)(
-                params[group], state[group], flat, flat_slopes, loss
-            )
+            recomputed = jax.checkpoint(lambda *arguments: step(*arguments, loss), prevent_cse=False)
+            stepped, new_state[group] = recomputed(params[group], state[group], flat, flat_slopes)
             leaves |= unravel(stepped.astype(flat.dtype))
         return jax.tree.unflatten(jax.tree.structure(weights), leaves.values()), new_state
 
