@@ -28,6 +28,11 @@ def size(batch: Batch) -> int:
     return next(iter(lengths.values()))[0]
 
 
+def real_rows(batch: Batch) -> Array:
+    """`bool[n]`: the mask, or all True for a batch that has none."""
+    return jnp.ones(size(batch), bool) if batch.mask is None else batch.mask
+
+
 def zero_padding(rows: Tree, mask: Array | None) -> Tree:
     """Whatever fills the padding, even NaN, must reach no value and no gradient."""
     if mask is None:
@@ -62,8 +67,7 @@ def concatenated(*parts: Batch) -> Batch:
     x = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(part.x for part in parts))
     if all(part.mask is None for part in parts):
         return Batch(x, None)
-    masks = [jnp.ones(size(part), bool) if part.mask is None else part.mask for part in parts]
-    return Batch(x, None, jnp.concatenate(masks))
+    return Batch(x, None, jnp.concatenate([real_rows(part) for part in parts]))
 
 
 def masked_mean(values: Array, mask: Array | None) -> Array:
@@ -76,7 +80,7 @@ def masked_mean(values: Array, mask: Array | None) -> Array:
 def minibatch(batch: Batch, step: Array, batch_size: int, key: Array) -> Batch:
     """Mini-batch number `step` of a walk through the batch, which is reshuffled each time it is used up."""
     rows = size(batch)
-    real = jnp.ones(rows, bool) if batch.mask is None else batch.mask
+    real = real_rows(batch)
     count = jnp.maximum(real.sum(), 1)
 
     def shuffled(epoch: Array) -> Array:

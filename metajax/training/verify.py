@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from metajax.batches import real_rows
 from metajax.errors import InputError, require_at_least
 from metajax.training.sources import as_pytree
 from metajax.types import Batch, Learner, Tasks, Tree
@@ -56,11 +57,11 @@ def verifier(
     def pairs(source: Tree, key: Array) -> tuple[Array, Array, Array]:
         support, query, _ = source.sample(key)
         each_with_each = jax.vmap(jax.vmap(compare, (None, 0)), (0, None))
-        real = [jnp.ones(len(batch.y), bool) if batch.mask is None else batch.mask for batch in (support, query)]
+        real = real_rows(support)[:, None] & real_rows(query)
         return (
             each_with_each(embed(support.x), embed(query.x)),
             support.y[:, None] == query.y,
-            real[0][:, None] & real[1],
+            real,
         )
 
     source = as_pytree(validation)
