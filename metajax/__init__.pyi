@@ -1,10 +1,10 @@
+from . import adapters as adapters
 from . import data as data
 from . import experiments as experiments
 from . import gradients as gradients
 from . import losses as losses
 from . import models as models
 from . import optimizers as optimizers
-from . import parts as parts
 from . import plots as plots
 from . import recipes as recipes
 from . import rules as rules

@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from metajax.adapters import paths
 from metajax.errors import InputError
-from metajax.parts import paths
 from metajax.types import Tree
 
 FORMAT = 1  # of run folders and of weight files

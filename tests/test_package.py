@@ -15,7 +15,7 @@ SOURCE = Path(mj.__file__).parent
 LAYERS = [
     {"errors", "types"},
     {"batches", "losses", "tracing", "ops"},
-    {"gradients", "rules", "parts", "inner_loop", "models", "data", "storage"},
+    {"gradients", "rules", "adapters", "inner_loop", "models", "data", "storage"},
     {"learners", "optimizers", "soft"},
     {"training", "plots"},
     {"recipes", "console", "experiments"},

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from metajax import batches, losses, parts
+from metajax import adapters, batches, losses
 from metajax.errors import InputError, require_at_least
 from metajax.gradients import Gradient, unrolled
 from metajax.inner_loop import InnerLoop
@@ -34,8 +34,8 @@ def gradient_based(
     inner: Rule | optax.GradientTransformation,
     steps: int,
     *,
-    adapt: parts.Part | parts.Selection = "all",
-    learn: parts.Selection | None = "all",
+    adapt: adapters.Part | adapters.Selection = "all",
+    learn: adapters.Selection | None = "all",
     gradient: Gradient = unrolled(),  # noqa: B008 (immutable)
     norm: Norm = "support",
     test_steps: int | None = None,
@@ -55,7 +55,7 @@ def gradient_based(
         loss: `loss(outputs, y)`, for both the support set and the queries.
         inner: an optax optimizer or a `Rule`.
         steps: inner steps in `loss`, and in `adapt` unless there are `test_steps`.
-        adapt: the weights that the inner loop changes; see `metajax.parts`.
+        adapt: the weights that the inner loop changes; see `metajax.adapters`.
         learn: the weights that are meta-learned. None freezes all, leaving the rule or the adapters.
         gradient: see `metajax.gradients`.
         norm: whose statistics normalise the queries. "running" ones also serve the inner loop.
@@ -67,7 +67,7 @@ def gradient_based(
     check_norm(norm)
     require_at_least(0, steps=steps, test_steps=test_steps)
     require_at_least(1, batch_size=batch_size, test_batch_size=test_batch_size)
-    rule, part = as_rule(inner), parts.as_part(adapt)
+    rule, part = as_rule(inner), adapters.as_part(adapt)
     if not isinstance(gradient, Gradient):
         raise InputError(f"gradient= takes, for example, metajax.gradients.first_order(), not {gradient!r}.")
     if gradient.estimator and (rule.init or step_weights):
@@ -121,8 +121,8 @@ class _Method:
     network: Network
     task_loss: losses.Loss
     rule: Rule
-    part: parts.Part
-    learn: parts.Selection | None
+    part: adapters.Part
+    learn: adapters.Selection | None
     norm: Norm
     train_loop: Callable[..., InnerLoop]
     test_loop: Callable[..., InnerLoop]
@@ -200,11 +200,11 @@ class _Method:
     def _named(self, params: Tree) -> dict[str, Tree]:
         return params if self.rule.init or self.part.init else {"weights": params}
 
-    def _select(self, selection: parts.Selection, weights: Tree, support: Batch) -> Tree:
-        return parts.select(selection, weights, lambda w: self.network.apply(w, support.x))
+    def _select(self, selection: adapters.Selection, weights: Tree, support: Batch) -> Tree:
+        return adapters.select(selection, weights, lambda w: self.network.apply(w, support.x))
 
     def _chosen(self, weights: Tree, support: Batch) -> Tree:
-        return parts.keep(self._select(self.part.where, weights, support), weights)
+        return adapters.keep(self._select(self.part.where, weights, support), weights)
 
     def _task(self, params: Tree, support: Batch) -> _Task:
         named = self._named(params)
@@ -213,7 +213,7 @@ class _Method:
         return _Task(
             named.get("adapters", chosen),
             named.get("rule"),
-            lambda fast: parts.fill(weights, self.part.merge(chosen, fast)),
+            lambda fast: adapters.fill(weights, self.part.merge(chosen, fast)),
         )
 
     def _fresh_state(self, task: _Task, support: Batch) -> dict[str, Tree]:

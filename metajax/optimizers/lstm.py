@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from metajax import parts
+from metajax import adapters
 from metajax.errors import InputError, require_at_least
 from metajax.models.lstm import cell, init_cell
 from metajax.rules import Rule
@@ -96,8 +96,8 @@ def _coordinatewise(
 
     def members(weights: Tree) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
-        for leaf, path in enumerate(parts.paths(weights)):
-            group = next((i for i, pattern in enumerate(groups) if parts.matches(path, pattern)), len(groups))
+        for leaf, path in enumerate(adapters.paths(weights)):
+            group = next((i for i, pattern in enumerate(groups) if adapters.matches(path, pattern)), len(groups))
             found.setdefault(group, []).append(leaf)
         return found
 

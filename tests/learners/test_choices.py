@@ -22,7 +22,7 @@ from tests.helpers import (
 )
 
 NET = mj.models.MLP(3, (4, 4))
-PARTS = {"all": "all", "head": "head", "pattern": "dense0", "low-rank": mj.parts.low_rank(1)}
+PARTS = {"all": "all", "head": "head", "pattern": "dense0", "low-rank": mj.adapters.low_rank(1)}
 RULES = {"adam": optax.adam(0.05), "rates": mj.rules.learned_rates(0.2), "layer rates": mj.rules.layer_rates(0.2, 2)}
 GRADIENTS = {
     "checkpointed": mj.gradients.unrolled(checkpoint=True),
@@ -54,7 +54,7 @@ def test_every_combination_works_or_is_refused(part, rule, gradient):
         (["dense1", "*0/bias"], {"dense1/kernel", "dense1/bias", "dense0/bias"}),
         (lambda path: path == "head/bias", {"head/bias"}),
         ({"dense0": False, "dense1": {"kernel": True, "bias": False}, "head": False}, {"dense1/kernel"}),
-        (mj.parts.low_rank(1, "dense1"), {"dense1/kernel"}),
+        (mj.adapters.low_rank(1, "dense1"), {"dense1/kernel"}),
     ],
 )
 def test_only_the_chosen_weights_adapt_even_under_weight_decay(adapt, expected):
@@ -62,11 +62,11 @@ def test_only_the_chosen_weights_adapt_even_under_weight_decay(adapt, expected):
     params = learner.init(KEY, episode)
     before, after = params.get("weights", params), learner.adapt(params, episode.support, KEY).weights
     moved = jax.tree.leaves(jax.tree.map(lambda a, b: bool((a != b).any()), before, after))
-    assert set(itertools.compress(mj.parts.paths(before), moved)) == expected
+    assert set(itertools.compress(mj.adapters.paths(before), moved)) == expected
 
 
 def test_a_low_rank_change_has_that_rank():
-    learner, episode = mj.maml(NET, steps=5, adapt=mj.parts.low_rank(2)), random_episode()
+    learner, episode = mj.maml(NET, steps=5, adapt=mj.adapters.low_rank(2)), random_episode()
     params = learner.init(KEY, episode)
     change = optax.tree.sub(learner.adapt(params, episode.support, KEY).weights, params["weights"])
     assert jnp.linalg.matrix_rank(change["dense0"]["kernel"], rtol=1e-4) == 2

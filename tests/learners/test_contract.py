@@ -46,7 +46,7 @@ LEARNERS = {
     "meta-sgd": Case(lambda: mj.meta_sgd(NET, rate=0.5)),
     "anil": Case(lambda: mj.anil(NET, inner=SGD, steps=3)),
     "boil": Case(lambda: mj.boil(NET, inner=SGD, steps=3)),
-    "low-rank": Case(lambda: mj.maml(NET, inner=SGD, steps=3, adapt=mj.parts.low_rank(2))),
+    "low-rank": Case(lambda: mj.maml(NET, inner=SGD, steps=3, adapt=mj.adapters.low_rank(2))),
     "maml-plus-plus": Case(lambda: mj.maml_plus_plus(NET, rate=0.5, steps=2, anneal_steps=50)),
     "imaml": Case(lambda: mj.imaml(NET, inner=optax.sgd(0.3), steps=8, proximal=1.0), exact=False),
     "meta-lstm": Case(lambda: mj.meta_lstm(NET, rate=0.5, steps=2, hidden=3), exact=False),
