@@ -11,6 +11,7 @@ ROWS = {
     for method, recipe in mj.recipes.METHODS.items()
     if kind in recipe.defaults
 }
+ROWS["maml-omniglot-bfloat16"] = Row(partial(by_recipe, method="maml", data="omniglot", bfloat16=True))
 
 if __name__ == "__main__":
     main(__file__, ROWS)

@@ -8,7 +8,6 @@ The ImageNet rows read the folder of classes that IMAGENET names, or else tfds:i
 import os
 from functools import partial
 
-import jax.numpy as jnp
 import optax
 
 import metajax as mj
@@ -35,35 +34,21 @@ RANDOM = """
 
 def pixels(trial, ways, shots):
     test = mj.data.episodes(mj.data.load("omniglot").test, ways, shots, 5)
-    return trial.test(nearest(mj.PIXELS), None, test)
+    return trial.test(nearest(mj.PIXELS, "support"), None, test)
 
 
-def nearest(model, **options):
+def nearest(model, norm="running"):
     """At this scale, all the attention goes to the support example with the largest cosine."""
-    return mj.matching(model, scale=1e4, norm="running", **options)
+    return mj.matching(model, scale=1e4, norm=norm)
 
 
 def classifier_features(trial, ways, shots):
     """The paper's baseline: the same network, trained as a classifier of all the training classes."""
-    data, learner = mj.data.load("omniglot"), nearest(mj.models.Conv4())
-    network, first = mj.as_network(mj.models.Conv4()), 4 * data.train.ids
-
-    def init(key, episode):
-        return {**learner.init(key, episode), "classes": jnp.zeros((64, len(data.train)))}
-
-    def loss(params, episode, key, state):
-        x, y = (jnp.concatenate(pair) for pair in zip(episode.support[:2], episode.query[:2], strict=True))
-        z, statistics = network.apply(params["embedding"], x)
-        ids = episode.classes[y]
-        labels = 4 * jnp.searchsorted(first, ids - ids % 4) + ids % 4
-        state = optax.incremental_update({"statistics": statistics}, state, 0.1)
-        return mj.losses.cross_entropy(z @ params["classes"], labels), mj.Aux({}, state)
-
+    data, model = mj.data.load("omniglot"), mj.models.Conv4()
+    learner = mj.pretraining(nearest(model), model, len(data.all))
     tasks, validation = mj.data.episodes(data.train, 64), mj.data.episodes(data.val, 20, 1, 5)
     optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, 1_000))
-    run = trial.train(
-        "classifier", mj.Setup(learner._replace(init=init, loss=loss), tasks, optimizer, 1_000, 1, validation)
-    )
+    run = trial.train("classifier", mj.Setup(learner, tasks, optimizer, 1_000, 1, validation))
     return trial.test(learner, run, mj.data.episodes(data.test, ways, shots, 5))
 
 

@@ -1,4 +1,6 @@
 from . import adapters as adapters
+from . import augment as augment
+from . import backbones as backbones
 from . import data as data
 from . import experiments as experiments
 from . import gradients as gradients
@@ -16,6 +18,7 @@ from .learners.anil import anil as anil
 from .learners.anil import boil as boil
 from .learners.gradient_based import gradient_based as gradient_based
 from .learners.imaml import imaml as imaml
+from .learners.in_context import in_context as in_context
 from .learners.learn_to_optimize import learn_to_optimize as learn_to_optimize
 from .learners.maml import fomaml as fomaml
 from .learners.maml import maml as maml
@@ -23,14 +26,21 @@ from .learners.maml_plus_plus import maml_plus_plus as maml_plus_plus
 from .learners.matching import matching as matching
 from .learners.meta_lstm import meta_lstm as meta_lstm
 from .learners.meta_sgd import meta_sgd as meta_sgd
+from .learners.meta_transfer import meta_transfer as meta_transfer
 from .learners.metric_based import PIXELS as PIXELS
 from .learners.metric_based import Head as Head
 from .learners.metric_based import metric_based as metric_based
+from .learners.parts import parts as parts
 from .learners.proto_maml import proto_maml as proto_maml
 from .learners.protonet import protonet as protonet
 from .learners.reptile import reptile as reptile
 from .learners.ridge import ridge as ridge
 from .learners.siamese import siamese as siamese
+from .learners.transfer import baseline_plus_plus as baseline_plus_plus
+from .learners.transfer import fine_tune as fine_tune
+from .learners.transfer import multi_task as multi_task
+from .learners.transfer import pretraining as pretraining
+from .learners.transfer import simple_shot as simple_shot
 from .models.network import as_network as as_network
 from .ops.rewrite import tuned as tuned
 from .optimizers.saved import load_optimizer as load_optimizer
@@ -51,3 +61,9 @@ from .types import Episode as Episode
 from .types import Learner as Learner
 from .types import Model as Model
 from .types import Network as Network
+from . import classifier as classifier
+from .classifier.classifier import Classifier as Classifier
+from .classifier.classifier import load_classifier as load_classifier
+from .classifier.fitting import fit as fit
+from .training.audit import audit as audit
+from .training.hosts import join_hosts as join_hosts

@@ -61,6 +61,22 @@ def low_rank(rank: int, where: Selection = "all") -> Part:
     return Part(where, merge, init)
 
 
+def scale_and_shift(where: Selection = "all") -> Part:
+    """Adapt W ⊙ Φ₁ for each chosen matrix or kernel W, and b + Φ₂ for each vector b (Sun et al. 2019).
+
+    A kernel has one scale for each pair of channels, and a matrix one for each output. The model starts unchanged.
+    """
+
+    def start(w: Array) -> Array:
+        return jnp.zeros_like(w) if w.ndim < 2 else jnp.ones(w.shape[-2 if w.ndim > 2 else -1 :], w.dtype)
+
+    return Part(
+        where,
+        merge=lambda chosen, fast: jax.tree.map(lambda w, f: w + f if w.ndim < 2 else w * f, chosen, fast),
+        init=lambda key, chosen: jax.tree.map(start, chosen),
+    )
+
+
 def select(selection: Selection, weights: Tree, forward: Callable[[Tree], Any]) -> Tree:
     """A tree of Python booleans like `weights`. `forward(weights)` is traced to find the head."""
     names = paths(weights)

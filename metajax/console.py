@@ -1,6 +1,9 @@
 """How the command line and the experiment scripts behave as programs."""
 
+import io
 import os
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,10 +14,11 @@ from metajax.errors import DivergenceError, InputError
 
 @contextmanager
 def program() -> Iterator[None]:
-    """Use every core, keep compiled code between runs, and report a user's mistake as one message."""
+    """Use every core and host, keep compiled code between runs, and report a user's mistake as one message."""
     import jax
 
     from metajax.data.archives import cache_folder
+    from metajax.training import hosts
     from metajax.training.devices import use_all_cores
 
     with suppress(InputError):  # called from a program that already uses JAX
@@ -23,8 +27,18 @@ def program() -> Iterator[None]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     try:
+        hosts.join_hosts()
+        if jax.distributed.is_initialized() and not hosts.is_first():
+            sys.stdout = io.StringIO()  # every host has the same results, and the first prints them
         yield
     except BrokenPipeError:
         raise  # click ends quietly
-    except (InputError, DivergenceError, OSError) as error:
-        raise click.ClickException(str(error)) from error
+    except Exception as error:
+        expected = isinstance(error, InputError | DivergenceError | OSError)
+        if jax.distributed.is_initialized():  # an orderly exit would wait for hosts that wait for this one
+            lost = "" if expected else f"{traceback.format_exc()}If another host has stopped, start all again to resume."
+            click.ClickException(lost or str(error)).show()
+            os._exit(1)
+        if expected:
+            raise click.ClickException(str(error)) from error
+        raise

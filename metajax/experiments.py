@@ -13,6 +13,7 @@ import jax
 from metajax import recipes, storage
 from metajax.console import program
 from metajax.errors import InputError
+from metajax.training import hosts
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import versions
 from metajax.training.setup import Setup
@@ -43,11 +44,12 @@ class Trial(NamedTuple):
     def test(self, learner: Learner, run: Run | None, tasks: Tasks, episodes: int = 1_000) -> Score:
         """The score on test episodes that are the same for every learner. An untrained one has no `run`."""
         key = jax.random.key(TEST_SEED)
-        if run:
-            params, state = run.params, run.state
-        else:
-            params, state = learner.init and learner.init(key, tasks.sample(key)), None  # type: ignore[truthy-function]
+        params, state = (run.params, run.state) if run else (learner.init(key, tasks.sample(key)), None)
         return evaluate(learner, params, tasks, self.episodes or episodes, key, state=state)
+
+    def compare(self, score: Score, baseline: Score, name: str) -> None:
+        """Record the paired difference from a baseline that was scored on the same episodes."""
+        self.notes.setdefault("gain_over", {})[name] = _figures(score.minus(baseline))
 
 
 class Row(NamedTuple):
@@ -73,7 +75,7 @@ def by_recipe(
     """Train as the command line does, with any `choices`. Then test at `ways` and `shots`, or on `test()`."""
     settings = recipes.resolve(method, data, seed=trial.seed, **choices)
     setup, name = recipes.setup(settings), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
-    run = trial.train(name, setup, settings={k: v for k, v in settings.items() if k != "steps"})
+    run = trial.train(name, setup, settings=recipes.lasting(settings))
     trained = recipes.Trained(test_learner or setup.learner, run.params, run.state, settings, run.best_step)
     if test:
         return trial.test(trained.learner, run, test())
@@ -84,12 +86,10 @@ def measure(row: Row, trial: Trial) -> dict[str, Any]:
     """Run a row, and return the contents of its results file."""
     began = time.monotonic()
     score = row.measure(trial)
-    unit = 100 if score.metric == "accuracy" else 1
     return {
         "metric": score.metric,
         "published": row.published,
-        "measured": round(unit * score.mean, 4),
-        "ci95": round(unit * score.ci95, 4),
+        **_figures(score),
         "episodes": len(score.values),
         "transductive": score.transductive,
         "steps": sum(run.step for run in trial.trained),
@@ -104,6 +104,11 @@ def measure(row: Row, trial: Trial) -> dict[str, Any]:
     }
 
 
+def _figures(score: Score) -> dict[str, float]:
+    unit = 100 if score.metric == "accuracy" else 1
+    return {"measured": round(unit * score.mean, 4), "ci95": round(unit * score.ci95, 4)}
+
+
 def table(rows: Mapping[str, Row], results: Path) -> str:
     """Markdown: each row's published number beside what its results file holds."""
     lines = ["| row | published | measured | queries | steps | minutes | hardware | deviations |", "|" + " --- |" * 8]
@@ -112,8 +117,13 @@ def table(rows: Mapping[str, Row], results: Path) -> str:
         if file.exists():
             result = json.loads(file.read_bytes())
             metric, digits = ("%", 2) if result["metric"] == "accuracy" else (f" {result['metric']}", 3)
+            gains = [
+                f" ({gain['measured']:+.{digits}f} ± {gain['ci95']:.{digits}f} over {baseline})"
+                for baseline, gain in result.get("gain_over", {}).items()
+            ]
+            gains += [f"; {name} {value}" for name, value in result.get("also", {}).items()]
             cells = [
-                f"{result['measured']:.{digits}f} ± {result['ci95']:.{digits}f}{metric}",
+                f"{result['measured']:.{digits}f} ± {result['ci95']:.{digits}f}{metric}" + "".join(gains),
                 "transductive" if result["transductive"] else "inductive",
                 f"{result['steps']:,}" + (f" of {row.paper_steps:,}" if row.paper_steps else ""),
                 f"{result['wall_seconds'] / 60:.1f}",
@@ -158,7 +168,7 @@ def main(
                 else:
                     _keep(result, results / paper / f"{name}.json")
             stored = {file.stem: json.loads(file.read_bytes()) for file in (results / paper).glob("*.json")}
-            if figures and stored and (names or every):
+            if figures and stored and hosts.is_first() and (names or every):
                 for name, figure in figures(stored).items():
                     figure.savefig(results / paper / f"{name}.png", dpi=80)
         click.echo(table(rows, results / paper))
@@ -168,6 +178,8 @@ def main(
 
 def _keep(result: dict[str, Any], file: Path) -> None:
     """A quick trial must not replace hours of work."""
+    if not hosts.is_first():
+        return
     earlier = json.loads(file.read_bytes()) if file.exists() else result
     if any(result[effort] < earlier[effort] for effort in ("steps", "episodes")):
         click.echo(f"{result['metric']} {result['measured']} after {result['steps']} steps.")

@@ -22,6 +22,7 @@ class Rule(NamedTuple):
     step: Callable[..., tuple[Tree, Tree]]  # (params, state, weights, grads, loss) -> (weights, state)
     init: Callable[[Array, Tree], Tree] | None = None  # (key, weights) -> params; None if it has none
     recipe: tuple[str, dict[str, Any]] | None = None  # the name and arguments from which a file rebuilds it
+    exact: bool = True  # False if `step` hides something from the meta-gradient
 
 
 def as_rule(inner: Rule | optax.GradientTransformation) -> Rule:
@@ -78,7 +79,7 @@ def stable_sgd(rate: float) -> Rule:
         safe = jnp.where(moved > 0, jnp.minimum(rate, moved / turned), rate)
         return optax.tree.add_scale(weights, -safe, grads), (weights, grads)
 
-    return Rule(lambda _, weights: (weights, optax.tree.zeros_like(weights)), step)
+    return Rule(lambda _, weights: (weights, optax.tree.zeros_like(weights)), step, exact=False)
 
 
 def _constant_where_vanishing(gradient: Array) -> Array:

@@ -1,6 +1,8 @@
 """Trees of arrays on disk. Nothing is pickled, and a file is replaced whole or not at all."""
 
 import json
+import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,17 +23,23 @@ FORMAT = 1  # of run folders and of weight files
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` once the block has succeeded."""
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"Could not write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, f"{json.dumps(value, indent=2)}\n".encode())
 
 
 def check_format(found: Any, path: Path) -> None:
@@ -69,11 +77,16 @@ def from_arrays(arrays: dict[str, np.ndarray], like: Tree, source: Path) -> Tree
     return tree
 
 
+def within(arrays: dict[str, np.ndarray], path: str) -> dict[str, np.ndarray]:
+    """The arrays of the subtree at `path`."""
+    return {name.removeprefix(f"{path}/"): array for name, array in arrays.items() if name.startswith(f"{path}/")}
+
+
 def save(path: Path, tree: Tree, **details: Any) -> None:
     """One safetensors file, with JSON `details` and the format version in its metadata."""
-    with replacing(path) as partial:
-        metadata = {"metajax": json.dumps({"format": FORMAT, **details})}
-        partial.write_bytes(safetensors.numpy.save(to_arrays(tree), metadata))
+    arrays = to_arrays(tree)
+    metadata = {"metajax": json.dumps({"format": FORMAT, "crc32": _checksum(arrays), **details})}
+    write_bytes(path, safetensors.numpy.save(arrays, metadata))
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -85,7 +98,16 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, damaged or not a file that metajax saved ({error}).") from error
     check_format(details.get("format"), path)
+    if details.pop("crc32", None) not in (None, _checksum(arrays)):
+        raise InputError(f"{path} is damaged: its arrays do not match their checksum.")
     return arrays, details
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].tobytes(), checksum)
+    return checksum
 
 
 def _is_key(leaf: Any) -> bool:

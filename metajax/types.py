@@ -55,6 +55,7 @@ class Learner(NamedTuple):
     embed: Callable[..., Array | None] | None = None
     on_embeddings: "Learner | None" = None
     adapts_with_state: bool = False  # whether evaluation needs the trained state
+    exact: bool = True  # whether the meta-gradient is the derivative of `loss`, which `audit` then checks
     transductive: bool = False  # whether queries inform each other; `predict` then takes their `mask=`
 
 
@@ -87,7 +88,8 @@ class Tasks(Protocol):
     """A source of episodes. Make it a pytree, and its arrays are not baked into compiled programs.
 
     A source that learns also has `init_state()` and `update(state, episodes, metrics)`, which sees a
-    step's episodes with each one's metrics. Its `sample` then takes the state after the key.
+    step's episodes with each one's metrics. Its `sample` then takes the state after the key. If it
+    needs more metrics, its `watch(learner)` returns a learner that reports them.
     """
 
     def sample(self, key: Array) -> Episode: ...

@@ -8,12 +8,20 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # the tests mostly wait for the compiler
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are for float32, not TF32
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 hypothesis.settings.load_profile("seeded")
 
 if "METAJAX_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["METAJAX_CACHE"] = _cache.name
+
+
+@pytest.fixture(autouse=True)
+def no_compilation_cache(monkeypatch):
+    """Or a command would switch it on for the rest of the test process."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
 
 
 @pytest.fixture
@@ -31,6 +39,12 @@ def _folder_from(variable, reason):
 @pytest.fixture
 def archives():
     return _folder_from("METAJAX_ARCHIVES", "the official archives of the real data sets")
+
+
+@pytest.fixture
+def hub():
+    if not os.environ.get("METAJAX_TEST_HUB"):
+        pytest.skip("downloads pretrained models from Hugging Face: set METAJAX_TEST_HUB=1")
 
 
 @pytest.fixture

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from click.testing import CliRunner
 
 import metajax as mj
+from metajax.cli import main
 
 KEY = jax.random.key(0)
 
@@ -93,6 +95,10 @@ def least_squares(batch):
     """(H, b) such that the gradient of LINEAR's mean squared error is Hw − b."""
     x, y = np.asarray(batch.x), np.asarray(batch.y)
     return 2 * x.T @ x / len(x), 2 * x.T @ y / len(x)
+
+
+def metajax(command):
+    return CliRunner().invoke(main, command, catch_exceptions=False)
 
 
 def python(*arguments, **options):

@@ -5,26 +5,15 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import metajax as mj
 from metajax import storage
-from metajax.cli import main
 from tests.data.test_folders import write
-from tests.helpers import assert_identical, python
+from tests.helpers import assert_identical, metajax, python
 
 SMALL = "--set width=8 --set tasks_per_step=4 --set validation_episodes=8"
-
-
-def metajax(command):
-    return CliRunner().invoke(main, command, catch_exceptions=False)
-
-
-@pytest.fixture(autouse=True)
-def no_compilation_cache(monkeypatch):
-    """Or the commands would switch it on for the rest of the test process."""
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
 
 
 @pytest.fixture(scope="module")
@@ -124,12 +113,27 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
 
 
 @pytest.mark.parametrize("method", mj.recipes.METHODS)
-def test_every_method_trains_and_reopens(method, tmp_path):
+def test_every_method_trains_reopens_and_ships(method, tmp_path):
     regresses = "regression" in mj.recipes.METHODS[method].defaults
     options = {"steps": 2, "tasks_per_step": 2, "validation_episodes": 2, "width": 8}
-    run = mj.recipes.train(tmp_path, method, "sinusoid" if regresses else "glyphs", **options)
-    trained = mj.recipes.open_run(tmp_path)
+    run = mj.recipes.train(tmp_path / "run", method, "sinusoid" if regresses else "glyphs", **options)
+    shutil.rmtree(tmp_path / "run-pretrained", ignore_errors=True)
+    trained = mj.recipes.open_run(tmp_path / "run")
     assert_identical((trained.params, trained.state), (run.params, run.state))
+
+    # Any run, a few examples and one unlabelled input give an answer, and so does the saved file on its own.
+    if regresses:
+        (support := tmp_path / "support.csv").write_text("x,y\n-2,1\n0,-1\n3,2\n")
+        query = np.array([1.0])
+    else:
+        write(support := tmp_path / "support", "cat/1.png", "dog/2.png")
+        query = support / "dog/2.png"
+    classifier = mj.fit(support, run=tmp_path / "run")
+    classifier.save(tmp_path / "file")
+    shutil.rmtree(tmp_path / "run")
+    (prediction,) = classifier.predict(query)
+    assert np.isfinite(prediction.value) if regresses else sum(prediction.probabilities.values()) == pytest.approx(1)
+    assert mj.load_classifier(tmp_path / "file").predict(query) == [prediction]
 
 
 def test_classes_that_training_may_have_seen_are_not_scored(tmp_path, monkeypatch):

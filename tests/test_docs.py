@@ -26,11 +26,11 @@ def test_links_lead_somewhere(name):
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
 
 
-def test_the_results_page_is_current():
-    page = python(
-        "-X", "utf8", "-c", "import report; print(report.report(), end='')", cwd=ROOT / "scripts", encoding="utf-8"
-    )
-    assert page.stdout == PAGES["docs/results.md"].read_text(encoding="utf-8"), "run scripts/report.py"
+@pytest.mark.parametrize(("name", "function"), [("results", "report"), ("api", "api")])
+def test_the_generated_pages_are_current(name, function):
+    program = f"import report; print(report.{function}(), end='')"
+    page = python("-X", "utf8", "-c", program, cwd=ROOT / "scripts", encoding="utf-8")
+    assert page.stdout == PAGES[f"docs/{name}.md"].read_text(encoding="utf-8"), "run scripts/report.py"
 
 
 def test_the_quickstart_learns_and_plots(tmp_path):

@@ -13,12 +13,13 @@ from tests.helpers import KEY, assert_close, assert_identical, python
 SOURCE = Path(mj.__file__).parent
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    {"errors", "types"},
+    {"errors", "types", "tabulate"},
     {"batches", "losses", "tracing", "ops"},
     {"gradients", "rules", "adapters", "inner_loop", "models", "data", "storage"},
-    {"learners", "optimizers", "soft"},
+    {"learners", "optimizers", "soft", "augment"},
     {"training", "plots"},
-    {"recipes", "console", "experiments"},
+    {"backbones", "recipes"},
+    {"classifier", "console", "experiments", "demo"},
     {"cli", "__main__", "__init__"},
 ]
 

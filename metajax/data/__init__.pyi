@@ -3,6 +3,7 @@ from .catalogue import load as load
 from .classes import Classes as Classes
 from .classes import Dataset as Dataset
 from .classes import from_arrays as from_arrays
+from .hard import hard_tasks as hard_tasks
 from .images import with_channels as with_channels
 from .listed import Listed as Listed
 from .listed import lake_runs as lake_runs
@@ -11,3 +12,5 @@ from .sampling import episodes as episodes
 from .sinusoid import sinusoids as sinusoids
 from .variable import mixture as mixture
 from .variable import variable_episodes as variable_episodes
+from .sampling import regression_episodes as regression_episodes
+from .tables import Columns as Columns

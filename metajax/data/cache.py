@@ -1,8 +1,11 @@
 """Each data set is decoded once, into arrays that load without tensorflow-datasets."""
 
+import math
+import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -19,6 +22,14 @@ MIXED_SIZE = 84  # the side for a set whose pictures differ in size
 FIELDS = ("x", "names", "counts", "splits", "groups")
 
 
+class _Spooled(NamedTuple):
+    name: str
+    digest: bytes
+    split: str
+    group: str
+    place: tuple[int, tuple[int, ...], np.dtype]  # in the temporary file, with the picture's shape and type
+
+
 def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]) -> tuple[Classes, np.ndarray]:
     """A set's classes, and the official split of each example. `size` is the side to resize pictures to."""
     folder = cache_folder() / f"arrays-{LAYOUT}" / f"{quote(name, safe='')}-{size or 'native'}"
@@ -26,7 +37,7 @@ def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / "lock"):  # several runs may start at once
             if not folder.exists():
-                _write(folder, _arrays(records(), size))
+                _write(folder, records(), size)
     try:
         x, names, counts, splits, groups = (np.load(folder / f"{field}.npy", mmap_mode="r") for field in FIELDS)
     except (OSError, ValueError, EOFError) as error:
@@ -35,24 +46,37 @@ def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]
     return Classes(x, np.array(counts), tuple(map(str, names)), ids, groups=groups), splits
 
 
-def _arrays(records: Iterable[Record], size: int | None) -> tuple[np.ndarray, ...]:
-    kept: list[Record] = []
-    for record in records:
-        if size is None and kept and record.image.shape != kept[0].image.shape:
-            size = MIXED_SIZE
-            kept = [_resized(earlier, size) for earlier in kept]
-        kept.append(_resized(record, size) if size else record)
-    # Ordered by content, so that episodes do not depend on how an archive was packed.
-    kept.sort(key=lambda record: (record.name, record.digest()))
-    splits, names, pictures, groups = zip(*kept, strict=True)
-    classes = by_class(np.stack(pictures), names, groups if any(groups) else None)
-    return (
-        classes.x,
-        np.array(classes.names),
-        classes.counts,
-        np.array(splits),
-        np.array(() if classes.groups is None else classes.groups),
-    )
+def _arrays(records: Iterable[Record], size: int | None, folder: Path) -> tuple[np.ndarray, ...]:
+    """The fields after `x`, which is written as it goes, so that memory holds one picture at a time."""
+    with tempfile.TemporaryFile(dir=folder) as spool:
+
+        def read(start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            spool.seek(start)
+            return np.frombuffer(spool.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+        def append(record: Record) -> _Spooled:
+            place = spool.seek(0, os.SEEK_END), record.image.shape, record.image.dtype
+            spool.write(record.image.tobytes())
+            return _Spooled(record.name, record.digest(), record.split, record.group, place)
+
+        kept: list[_Spooled] = []
+        for record in records:
+            if size is None and kept and record.image.shape != kept[0].place[1]:
+                size = MIXED_SIZE
+                kept = [append(_resized(Record(e.split, e.name, read(*e.place), e.group), size)) for e in kept]
+            kept.append(append(_resized(record, size) if size else record))
+        # Ordered by content, so that episodes do not depend on how an archive was packed.
+        kept.sort(key=lambda entry: entry[:2])
+        names, _, splits, groups, places = zip(*kept, strict=True)
+        _, shape, dtype = places[0]
+        if any(place[1:] != (shape, dtype) for place in places):
+            raise InputError("The examples differ in their channels or their type.")
+        with (folder / "x.npy").open("wb") as file:
+            header = {"descr": dtype.str, "fortran_order": False, "shape": (len(kept), *shape)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(read(*place).data for place in places)
+    classes = by_class(np.zeros((len(kept), 0), bool), names, groups if any(groups) else None)
+    return np.array(classes.names), classes.counts, np.array(splits), np.array(classes.groups if any(groups) else ())
 
 
 def _resized(record: Record, size: int) -> Record:
@@ -61,10 +85,13 @@ def _resized(record: Record, size: int) -> Record:
     return record._replace(image=images.resize(record.image, size))
 
 
-def _write(folder: Path, arrays: Iterable[np.ndarray]) -> None:
+def _write(folder: Path, records: Iterable[Record], size: int | None) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         complete = Path(scratch) / "arrays"
         complete.mkdir()
-        for field, array in zip(FIELDS, arrays, strict=True):
-            np.save(complete / f"{field}.npy", array)
+        try:
+            for field, array in zip(FIELDS[1:], _arrays(records, size, complete), strict=True):
+                np.save(complete / f"{field}.npy", array)
+        except OSError as error:
+            raise OSError(error.errno, f"Could not prepare {folder}: {error.strerror or error}") from error
         complete.rename(folder)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metajax.batches import as_inputs
-from metajax.data import folders, penn_treebank, splits
+from metajax.data import folders, penn_treebank, splits, tables
 from metajax.data.cache import decoded
 from metajax.data.classes import Classes, Dataset, held_out, shuffled
 from metajax.data.glyphs import glyphs
@@ -78,16 +78,26 @@ Name = str | PathLike[str]
 
 
 def load(
-    name: Name, *, size: int | None = None, rotations: bool | None = None, per_class: int | None = None
+    name: Name,
+    *,
+    size: int | None = None,
+    rotations: bool | None = None,
+    per_class: int | None = None,
+    columns: tables.Columns | None = None,
 ) -> Dataset:
     """A data set, split by class. The first call downloads and decodes it.
 
     Args:
-        name: one from `metajax list`, `tfds:NAME`, or a folder or zip file with a folder for each class.
+        name: one from `metajax list`, `tfds:NAME`, a folder or zip file with a folder for each class, or
+            a CSV file.
         size: resize pictures to this side, in place of the set's usual one.
         rotations: whether quarter turns are classes of their own, in place of the set's usual choice.
         per_class: keep at most this many examples of each class, of a TFDS set or a folder.
+        columns: the roles of a CSV file's columns.
     """
+    if is_table(name):
+        table = tables.read(Path(name).expanduser())
+        return held_out(table.classes(table.roles(columns or tables.Columns())))
     entry = _entry(name)
     classes, origins = _decoded(entry, size, per_class)
     classes = classes.rotated(entry.rotations if rotations is None else rotations)
@@ -108,13 +118,17 @@ def is_named(name: Name) -> bool:
     return isinstance(name, str) and (name in CATALOGUE or name.startswith("tfds:"))
 
 
+def is_table(name: Name) -> bool:
+    return not is_named(name) and tables.is_table(Path(name).expanduser())
+
+
 def _entry(name: Name) -> Entry:
     if is_named(name):
         return CATALOGUE.get(str(name)) or Entry("", str(name), held_out)
     if (path := Path(name).expanduser()).exists():
         return Entry("", f"folder-{folders.signature(path)}", held_out, folders.SIZE, path=path)
     raise InputError(
-        f"There is no data set {str(name)!r}. Choose a folder, tfds:NAME or one of {', '.join(CATALOGUE)}."
+        f"There is no data set {str(name)!r}. Choose a folder, a CSV file, tfds:NAME or one of {', '.join(CATALOGUE)}."
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from metajax.data import disk
 from metajax.errors import InputError
 
 FEWEST_HELD_OUT = 5  # classes in a validation or test split, so that it fills a 5-way episode
@@ -17,7 +18,7 @@ FEWEST_HELD_OUT = 5  # classes in a validation or test split, so that it fills a
 class Classes:
     """Examples sorted by class. `uint8` examples are pixels, and enter episodes as floats from 0 to 1."""
 
-    x: np.ndarray  # [examples, ...]
+    x: Any  # [examples, ...]: an array, or if there are too many, `disk.OnDisk`
     counts: np.ndarray  # int[classes]: examples in each
     names: tuple[str, ...]
     ids: np.ndarray  # int[classes]: numbers that are unique across the splits of a data set
@@ -44,7 +45,8 @@ class Classes:
     def fingerprint(self) -> str:
         """Changes if anything does that an episode could show."""
         digest = hashlib.sha256(repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode())
-        digest.update(np.ascontiguousarray(self.x).data)
+        for block in disk.blocks(self.x):
+            digest.update(block.data)
         digest.update(b"" if self.groups is None else self.groups.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
@@ -57,7 +59,13 @@ class Classes:
         names = tuple(name for name in self.names if name in wanted)
         rows = kept[self.labels]
         groups = None if self.groups is None else self.groups[rows]
-        return Classes(self.x[rows], self.counts[kept], names, self.ids[kept], self.rotations, groups)
+        return Classes(disk.take(self.x, rows), self.counts[kept], names, self.ids[kept], self.rotations, groups)
+
+    def first(self, count: int) -> "Classes":
+        """At most `count` examples of each class. A named set's examples are in no meaningful order."""
+        rows = np.arange(len(self.x)) - self.starts[self.labels] < count
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(self, x=disk.take(self.x, rows), counts=np.minimum(self.counts, count), groups=groups)
 
     def families(self) -> list[list[str]]:
         """The names, gathered by what precedes their "/": Omniglot's alphabets, CIFAR's superclasses."""
@@ -103,28 +111,31 @@ def from_arrays(x: Any, y: Any, groups: Any = None) -> Dataset:
 
     A fifth of the classes, and at least five, go to each of validation and test. With fewer than 15
     classes, half go to test and none to validation. `.all` keeps them together. Examples with the same
-    entry in `groups`, such as frames of one video, never fall on both sides of an episode.
+    entry in `groups`, such as frames of one video, never fall on both sides of an episode. A large
+    `np.memmap` stays on disk.
     """
     return held_out(by_class(x, y, groups))
 
 
 def by_class(x: Any, y: Any, groups: Any = None) -> Classes:
     """Sort examples by class, keeping their order within each."""
-    x, y = np.asarray(x), np.asarray(y)
+    x, y = x if isinstance(x, np.memmap) else np.asarray(x), np.asarray(y)
     if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not len(y):
         raise InputError(f"Expected one label for each row of x, but x has shape {x.shape} and y {y.shape}.")
     if x.dtype.kind not in "biuf":
         raise InputError(f"Examples must be numbers, not {x.dtype}.")
     for name, array in (("x", x), ("y", y)):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise InputError(f"Row {np.argwhere(~np.isfinite(array))[0, 0]} of {name} is NaN or infinite.")
+        if array.dtype.kind == "f":
+            finite = np.concatenate([np.isfinite(block).reshape(len(block), -1).all(1) for block in disk.blocks(array)])
+            if not finite.all():
+                raise InputError(f"Row {finite.argmin()} of {name} is NaN or infinite.")
     names, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
     order = np.argsort(labels, kind="stable")
     if groups is not None:
         if np.shape(groups) != y.shape:
             raise InputError(f"Expected one group for each of {len(y)} examples, not {np.shape(groups)}.")
         groups = np.unique(groups, return_inverse=True)[1][order]
-    return Classes(x[order], counts, tuple(map(str, names)), np.arange(len(names)), groups=groups)
+    return Classes(disk.take(x, order), counts, tuple(map(str, names)), np.arange(len(names)), groups=groups)
 
 
 def held_out(classes: Classes) -> Dataset:

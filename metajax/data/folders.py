@@ -3,10 +3,12 @@
 import functools
 import hashlib
 import io
+import os
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from metajax.data.sources import Record
 from metajax.errors import InputError
 
 SIZE = 84
+DECODED_AT_ONCE = 16
 LARGEST_ZIP = 64 * 2**30  # unpacked bytes
 LARGEST_FILE = 2**30
 LEFTOVERS = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
@@ -30,6 +33,12 @@ SPLITS |= {"test": "test", "testing": "test"}
 Tree = dict[str, Any]  # a folder: its files and folders by name
 
 
+class Item(NamedTuple):
+    split: str
+    name: str  # of its class
+    file: Any  # has `read_bytes`
+
+
 def signature(path: Path) -> str:
     """Changes when a file is added, removed, renamed or saved again."""
     files = _files(_folder_tree(path)) if path.is_dir() else [path]
@@ -38,20 +47,54 @@ def signature(path: Path) -> str:
 
 
 def records(path: Path, per_class: int | None = None) -> Iterator[Record]:
-    """Every picture, at any depth within its class's folder. Those that cannot be read are named together."""
-    failures, kept = [], Counter[str]()
-    for split_name, name, file in _listing(path):
-        if kept[name] == per_class:
-            continue
-        kept[name] += 1
+    """Every picture, at any depth within its class's folder."""
+    seen, wanted = Counter[str](), []
+    for item in listing(path):
+        seen[item.name] += 1
+        if per_class is None or seen[item.name] <= per_class:
+            wanted.append(item)
+    for item, picture in zip(wanted, pictures([item.file for item in wanted]), strict=True):
+        yield Record(item.split, item.name, picture)
+
+
+def pictures(files: Sequence[Any], prepare: Callable[[np.ndarray], Any] = lambda picture: picture) -> Iterator[Any]:
+    """`prepare` of each picture, in a file or in memory, a few at a time. Files that cannot be read are named together."""
+
+    def attempt(file: Any) -> Any:
         try:
-            yield Record(split_name, name, images.decode(io.BytesIO(file.read_bytes()), file))
+            picture = images.decode(io.BytesIO(file.read_bytes()), file) if _is_file(file) else images.in_memory(file)
         except InputError as error:
-            failures.append(str(error))
+            return error
         except (*DAMAGE, RuntimeError) as error:  # RuntimeError is a zip with a password
-            failures.append(f"{file} cannot be read: {error}")
+            return InputError(f"{file} cannot be read: {error}")
+        try:
+            return prepare(picture)
+        except InputError as error:
+            return InputError(f"{file}: {error}" if _is_file(file) else str(error))
+
+    failures = []
+    with ThreadPoolExecutor(min(DECODED_AT_ONCE, os.cpu_count() or 1)) as pool:
+        for first in range(0, len(files), DECODED_AT_ONCE):
+            for result in pool.map(attempt, files[first : first + DECODED_AT_ONCE]):
+                if isinstance(result, InputError):
+                    failures.append(str(result))
+                elif not failures:
+                    yield result
     if failures:
         raise InputError("\n".join([*failures, "Remove these files, or save them as JPEG or PNG."]))
+
+
+def name_of(file: Any, position: int) -> str:
+    return str(file) if _is_file(file) else f"picture {position}"
+
+
+def _is_file(item: Any) -> bool:
+    return hasattr(item, "read_bytes")
+
+
+def files_in(path: Path) -> list[Any]:
+    """The pictures at any depth of a folder or zip file, or else the file itself."""
+    return _files(_tree(path)) if path.is_dir() or path.suffix.lower() == ".zip" else [path]
 
 
 def split(classes: Classes, origins: np.ndarray) -> Dataset:
@@ -65,9 +108,8 @@ def split(classes: Classes, origins: np.ndarray) -> Dataset:
     return held_out(classes)
 
 
-def _listing(path: Path) -> list[tuple[str, str, Any]]:
-    """Each picture's split, class and file."""
-    root = _folder_tree(path) if path.is_dir() else _zip_tree(path)
+def listing(path: Path) -> list[Item]:
+    root = _tree(path)
     while len(root) == 1 and _has_subfolders(*root.values()) and next(iter(root)).casefold() not in SPLITS:
         (root,) = root.values()  # a zip file usually wraps everything in one folder
     parts = [
@@ -77,17 +119,21 @@ def _listing(path: Path) -> list[tuple[str, str, Any]]:
     ]
     if 0 < len(parts) < len(root):
         raise InputError(f"{path} mixes split folders with others: {', '.join(root)}. Name the folder of classes.")
-    listing = []
+    items = []
     for part, classes in parts or [("train", root)]:
         for name, tree in classes.items():
             if not isinstance(tree, dict):
                 raise InputError(f"{tree} is in no class's folder. Move it into one, or remove it.")
             if not (files := _files(tree)):
                 raise InputError(f"In {path}, the class folder {name} has no pictures.")
-            listing += [(part, unicodedata.normalize("NFC", name), file) for file in files]
-    if not listing:
+            items += [Item(part, unicodedata.normalize("NFC", name), file) for file in files]
+    if not items:
         raise InputError(f"{path} has no folders of pictures.")
-    return listing
+    return items
+
+
+def _tree(path: Path) -> Tree:
+    return _folder_tree(path) if path.is_dir() else _zip_tree(path)
 
 
 def _folder_tree(folder: Path) -> Tree:

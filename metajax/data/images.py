@@ -15,9 +15,23 @@ def decode(file: Path | IO[bytes], name: object, grey: bool = False) -> np.ndarr
     """A picture as a viewer shows it: upright, in 8 bits, and with any transparency flattened on white."""
     try:
         with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
+            return _as_shown(stored, grey)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{name} cannot be read as a picture: {error}") from error
+
+
+def in_memory(picture: Image.Image | np.ndarray) -> np.ndarray:
+    """`decode` for a Pillow image, or for a `uint8` array with 1, 3 or 4 channels."""
+    if isinstance(picture, Image.Image):
+        return _as_shown(picture, False)
+    array = np.atleast_3d(picture)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[-1] not in (1, 3, 4) or not array.size:
+        raise InputError(f"A picture is uint8[height, width, channels], not {array.dtype}{list(array.shape)}.")
+    return _as_shown(Image.fromarray(array[..., 0] if array.shape[-1] == 1 else array), False)
+
+
+def _as_shown(stored: Image.Image, grey: bool) -> np.ndarray:
+    image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits rather than scale them
         image = Image.fromarray(np.round(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:

@@ -1,7 +1,7 @@
 """A split's examples on the device, and what every sampler does with them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from metajax.batches import as_inputs
+from metajax.data import disk
 from metajax.data.classes import Classes
 from metajax.errors import InputError
+from metajax.ops.conv import on_cpu
 
 STATIC = {"static": True}
 Families = Sequence[Sequence[str]]  # lists of class names; an episode stays within one
@@ -29,7 +31,7 @@ class Drawn(NamedTuple):
 class Pool:
     """Class number `c` is stored class `c // rotations`, after `c % rotations` quarter turns."""
 
-    x: Array
+    x: Any  # on the device, or `disk.OnDisk`
     starts: Array
     counts: Array
     ids: Array
@@ -48,8 +50,18 @@ class Pool:
             raise InputError(f"{ways}-way episodes need {ways} classes, but this split has {len(classes)}.")
         groups = None if classes.groups is None else np.unique(classes.groups, return_inverse=True)[1]
         families = None if within is None else _family_table(classes, within, ways)
-        arrays = (classes.x, classes.starts, classes.counts, classes.ids, groups, families)
+        x = disk.take(classes.x)  # a static part of the tree, if it is on disk
+        arrays = (x, classes.starts, classes.counts, classes.ids, groups, families)
         return Pool(*jax.tree.map(jnp.asarray, arrays), classes.rotations, int(classes.counts.max()))  # type: ignore[call-arg]
+
+    @property
+    def on_disk(self) -> bool:
+        return isinstance(self.x, disk.OnDisk)
+
+    def numbered(self) -> "Pool":
+        """The same pool, with each example's row number in its place."""
+        rows = jnp.broadcast_to(jnp.arange(len(self.x))[:, None], (len(self.x), self.rotations))
+        return replace(self, x=rows, embedded=True)
 
     def choose(self, key: Array, ways: int) -> tuple[Array, Array]:
         """`ways` class numbers in random order, and how many there were to choose from."""
@@ -66,6 +78,10 @@ class Pool:
 
     def class_ids(self, classes: Array) -> Array:
         return self.ids[classes // self.rotations] * self.rotations + classes % self.rotations
+
+    def class_number(self, class_id: Array) -> Array:
+        """The inverse of `class_ids`, for one class."""
+        return jnp.argmax(self.ids == class_id // self.rotations) * self.rotations + class_id % self.rotations
 
     def draw(self, key: Array, classes: Array, shots: Any, most_shots: int, queries: int) -> tuple[Drawn, Drawn]:
         """Disjoint support and query examples. Of the support, only the first `shots` of a class are used."""
@@ -84,7 +100,7 @@ class Pool:
         """Row `rows[i]` of `x`, after `turns[i]` quarter turns."""
         if self.embedded:
             return self.x[rows, turns]
-        x = self.x[rows]
+        x = self.x.read(rows) if self.on_disk else self.x[rows]
         if self.rotations > 1:
             turns = turns[:, None, None, None]
             x = jnp.where(turns & 1, jnp.rot90(x, 1, (1, 2)), x)
@@ -152,6 +168,6 @@ def distinct(key: Array, population: Any, count: int) -> Array:
     code = jax.random.randint(key, remaining.shape, 0, remaining, jnp.int32)
 
     def skip_over(drawn: Array, place: Array) -> tuple[Array, None]:
-        return drawn + ((places > place) & (drawn >= drawn[..., place, None])), None
+        return drawn + ((places > place) & (drawn >= code[..., place, None])), None
 
-    return lax.scan(skip_over, code, places[:-1], reverse=True)[0]
+    return lax.scan(skip_over, code, places[:-1], reverse=True, unroll=1 if on_cpu() else 64)[0]

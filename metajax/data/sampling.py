@@ -59,5 +59,25 @@ def episodes(
     return ClassEpisodes(pool, ways, shots, queries, fingerprint(classes, within))
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class RegressionEpisodes:
+    """What `regression_episodes` returns."""
+
+    rows: ClassEpisodes
+
+    @property
+    def fingerprint(self) -> str:
+        return self.rows.fingerprint
+
+    def sample(self, key: Array) -> Episode:
+        return Episode(*(Batch(x[:, :-1], x[:, -1:], mask) for x, _, mask in self.rows.sample(key)[:2]))
+
+
+def regression_episodes(tasks: Classes, shots: int = 10, queries: int = 10) -> RegressionEpisodes:
+    """Episodes within one task, where each class is a task and the last feature is the target."""
+    return RegressionEpisodes(episodes(tasks, 1, shots, queries))
+
+
 def fingerprint(classes: Classes, within: Families | None) -> str:
     return classes.fingerprint + ("" if within is None else f" within {len(within)} families")

@@ -104,6 +104,7 @@ def gradient_based(
         frozen=method.frozen,
         score=partial(losses.score, loss=loss),
         adapts_with_state=adapts_with_state,
+        exact=rule.exact and gradient.exact_steps is None and not gradient.estimator,
         transductive=norm == "transductive",
     )
 

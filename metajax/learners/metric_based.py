@@ -14,7 +14,7 @@ from metajax import batches, losses
 from metajax.errors import InputError, require_at_least
 from metajax.inner_loop import InnerLoop
 from metajax.learners.norm import Norm, check_norm, update_running
-from metajax.models.network import as_network
+from metajax.models.wrappers import flattened
 from metajax.types import Aux, Batch, Episode, Learner, Model, Network, Tree
 
 PIXELS = Model(
@@ -64,8 +64,8 @@ def metric_based(
     """
     check_norm(norm)
     require_at_least(1, ways=ways, fine_tune_steps=fine_tune_steps)
-    method = _Method(as_network(model), head, ways, norm, fine_tune, fine_tune_steps)
-    on_embeddings = replace(method, network=as_network(PIXELS), norm="support").learner()
+    method = _Method(flattened(model), head, ways, norm, fine_tune, fine_tune_steps)
+    on_embeddings = replace(method, network=flattened(PIXELS), norm="support").learner()
     return method.learner()._replace(embed=method.embed_alone, on_embeddings=on_embeddings)
 
 
@@ -172,8 +172,7 @@ class _Method:
         return value, Aux(losses.score(logits, query, losses.cross_entropy), state)
 
     def _embed(self, params: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        z, statistics = self.network.apply(params["embedding"], x, **modes)
-        return z.reshape(len(z), -1), statistics
+        return self.network.apply(params["embedding"], x, **modes)
 
     def _embed_together(self, params: Tree, support: Batch, query: Batch, key: Array | None = None) -> Tree:
         both = batches.concatenated(support, query)

@@ -7,15 +7,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from metajax import gradients, losses
 from metajax.learners.gradient_based import gradient_based
 from metajax.learners.metric_based import label_matrix
 from metajax.learners.protonet import prototypes
-from metajax.models.network import as_network
+from metajax.models.wrappers import flattened, with_head
 from metajax.rules import Rule
-from metajax.types import Batch, Learner, Network, Tree
+from metajax.types import Batch, Learner, Tree
 
 DEFAULT_INNER = optax.sgd(0.01)
 
@@ -33,16 +32,13 @@ def proto_maml(
     It is first-order by default, with the gradient flowing through the prototypes. Other `options` go to
     `gradient_based`, where the paths for `adapt=` begin with "embedding/" or "head/".
     """
-    embedding = as_network(model)
+    embedding = flattened(model)
 
-    def with_head(weights: Tree, support: Batch) -> Tree:
+    def from_prototypes(weights: Tree, support: Batch) -> Tree:
         z, _ = embedding.apply(weights, support.x, mask=support.mask)
-        centres = prototypes(z.reshape(len(z), -1), label_matrix(support, ways))
+        centres = prototypes(z, label_matrix(support, ways))
         return {"embedding": weights, "head": {"kernel": 2 * centres.T, "bias": -jnp.square(centres).sum(1)}}
 
-    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        z, statistics = embedding.apply(weights["embedding"], x, **modes)
-        return z.reshape(len(z), -1) @ weights["head"]["kernel"] + weights["head"]["bias"], statistics
-
-    options = {"gradient": gradients.first_order(), "prepare": with_head, **options}
-    return gradient_based(Network(embedding.init, apply), losses.cross_entropy, inner, steps, **options)
+    options = {"gradient": gradients.first_order(), "prepare": from_prototypes, **options}
+    network = with_head(model, 1)._replace(init=embedding.init)  # the head is made anew for each task
+    return gradient_based(network, losses.cross_entropy, inner, steps, **options)

@@ -10,9 +10,8 @@ from jax.nn.initializers import Initializer
 from metajax.batches import as_inputs
 from metajax.errors import InputError
 from metajax.models.modes import moments
-from metajax.ops.conv import FEW_CHANNELS
+from metajax.ops.conv import FEW_CHANNELS, on_cpu
 from metajax.ops.first_block import normalised_conv
-from metajax.ops.rewrite import on_cpu
 
 
 class ConvBlock(nn.Module):

@@ -46,6 +46,10 @@ class Geometry(NamedTuple):
         )
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
     """The same values as `lax.conv_general_dilated` in a channels-last layout."""
     return conv_p.bind(x, kernel, unknown="output", geometry=geometry)
@@ -54,7 +58,8 @@ def conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
 def patches(x: Array, geometry: Geometry) -> Array:
     """`[batch, *output space, taps * in]`: the inputs under the window at each position."""
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*pad, 0) for pad in geometry.padding), (0, 0, 0)])
-    x = lax.optimization_barrier(x)  # or XLA repeats the bounds checks of the padding in every slice
+    if on_cpu():
+        x = lax.optimization_barrier(x)  # or XLA repeats the bounds checks of the padding in every slice
     along_each_axis = [
         [slice(tap * gap, tap * gap + (size - 1) * stride + 1, stride) for tap in range(taps)]
         for taps, gap, size, stride in zip(
@@ -64,9 +69,10 @@ def patches(x: Array, geometry: Geometry) -> Array:
     return jnp.concatenate([x[:, *tap] for tap in itertools.product(*along_each_axis)], -1)
 
 
-def chunk_count(examples: int, example_bytes: int) -> int:
+def chunk_count(examples: int, example_bytes: int, kernel_bytes: int = 0) -> int:
     """The fewest equal chunks that each stay in a core's cache, or else one for each example."""
-    fitting = (n for n in range(1, examples) if examples % n == 0 and examples // n * example_bytes <= CHUNK_BYTES)
+    most = max(CHUNK_BYTES, 4 * kernel_bytes)  # a wide kernel is read anew for every chunk
+    fitting = (n for n in range(1, examples) if examples % n == 0 and examples // n * example_bytes <= most)
     return next(fitting, examples)
 
 
@@ -77,13 +83,23 @@ def _native(x: Array, kernel: Array, geometry: Geometry) -> Array:
     return lax.conv_general_dilated(x, kernel, geometry.strides, geometry.padding, None, geometry.dilation, layout)
 
 
-def _by_xla(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
+def _by_patches(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    rows = patches(x, geometry)
+    product = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return product.reshape(*rows.shape[:-1], -1)
+
+
+def _solved(convolve: Callable[..., Array], a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
+    """Any of the three, from a way to compute the output."""
     wanted = jax.ShapeDtypeStruct(_shape(a, b, unknown, geometry), a.dtype)
     if unknown == "output":
-        return _native(a, b, geometry)
+        return convolve(a, b, geometry)
     if unknown == "input":
-        return jax.linear_transpose(lambda x: _native(x, a, geometry), wanted)(b)[0]
-    return jax.linear_transpose(lambda kernel: _native(a, kernel, geometry), wanted)(b)[0]
+        return jax.linear_transpose(lambda x: convolve(x, a, geometry), wanted)(b)[0]
+    return jax.linear_transpose(lambda kernel: convolve(a, kernel, geometry), wanted)(b)[0]
+
+
+_by_xla = partial(_solved, _native)
 
 
 def _suits_winograd(x: Array, outputs: int, geometry: Geometry) -> bool:
@@ -93,7 +109,9 @@ def _suits_winograd(x: Array, outputs: int, geometry: Geometry) -> bool:
 
 def _in_chunks(x: Array, geometry: Geometry, copies: int, *others: Array) -> list[Array]:
     """With a leading axis over chunks that stay in cache when each position is copied `copies` times."""
-    count = chunk_count(len(x), copies * math.prod(geometry.output_space) * x.shape[-1] * x.dtype.itemsize)
+    position = x.shape[-1] * x.dtype.itemsize
+    kernel_bytes = math.prod(geometry.window) * x.shape[-1] * position  # about as many outputs as inputs
+    count = chunk_count(len(x), copies * math.prod(geometry.output_space) * position, kernel_bytes)
     return [a.reshape(count, -1, *a.shape[1:]) for a in (x, *others)]
 
 
@@ -103,10 +121,8 @@ def _output(x: Array, kernel: Array, geometry: Geometry) -> Array:
         return lax.map(convolve, *_in_chunks(x, geometry, winograd.COPIES)).reshape(
             _shape(x, kernel, "output", geometry)
         )
-    if x.shape[-1] < FEW_CHANNELS:
-        rows = patches(x, geometry)
-        product = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-        return product.reshape(*rows.shape[:-1], -1)
+    if x.shape[-1] < FEW_CHANNELS and math.prod(geometry.window) < MANY_TAPS:
+        return _by_patches(x, kernel, geometry)
     # The barrier keeps XLA from folding a transpose into the convolution, which leaves its fast kernel.
     return _native(x, lax.optimization_barrier(kernel), geometry)
 
@@ -184,7 +200,10 @@ def _batch(operands: Any, axes: Any, *, unknown: str, geometry: Geometry) -> tup
         (stacked,) = mapped.values()
         result = with_operands({i: a.reshape(-1, *a.shape[2:]) for i, a in mapped.items()})
         return result.reshape(*stacked.shape[:2], *result.shape[1:]), 0
-    return lax.map(with_operands, mapped), 0
+    if on_cpu():
+        return lax.map(with_operands, mapped), 0
+    # On a GPU, one batched matrix product beats both a grouped convolution and a loop over the tasks.
+    return jax.vmap(partial(_solved, _by_patches, unknown=unknown, geometry=geometry), axes)(*operands), 0
 
 
 conv_p = Primitive("metajax_conv")

@@ -6,7 +6,7 @@ and their moments do not depend on the weights, and an inner loop computes them 
 
 import itertools
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from metajax.ops.conv import chunk_count
 from metajax.ops.pool import larger
 
 LARGE_BYTES = 1 << 22  # of output, above which the unpooled activations are better made a few images at a time
+_exact_product = partial(jnp.matmul, precision="highest")  # moments cancel, so never in bfloat16
 
 
 def normalised_conv(
@@ -45,14 +46,15 @@ def normalised_conv(
         return zero_padding(jnp.concatenate([*taps, ones], -1), mask).reshape(n * height * width, -1)
 
     corners = [rows(*corner) for corner in itertools.product(range(2 if pool else 1), repeat=2)]
-    gram = reduce(jnp.add, [corner.T @ corner for corner in corners])
+    gram = reduce(jnp.add, [_exact_product(corner.T, corner) for corner in corners])
     gram = gram / gram[-1, -1]  # the column of ones counts the patches, and sums them
     mean = gram[-1, :-1]
     covariance = gram[:-1, :-1] - jnp.outer(mean, mean)
 
     kernel = kernel.reshape(len(mean), -1)
-    bias = jnp.tile(centre, 9) @ kernel
-    gain, offset = affine(mean @ kernel + bias, jnp.maximum((kernel * (covariance @ kernel)).sum(0), 0))
+    bias = _exact_product(jnp.tile(centre, 9), kernel)
+    variance = jnp.maximum((kernel * _exact_product(covariance, kernel)).sum(0), 0)
+    gain, offset = affine(_exact_product(mean, kernel) + bias, variance)
     folded = jnp.vstack([kernel * gain, bias * gain + offset])
 
     def activations(corners: list[Array]) -> Array:

@@ -28,6 +28,7 @@ class Method(NamedTuple):
     defaults: Mapping[str, Settings]  # by kind of data; a kind that is missing is not supported
     optimizer: Callable[[Settings], optax.GradientTransformation] = clipped_adam
     fixed_ways: bool = True  # whether the model has one output for each way
+    derive: Callable[[Settings, int], Settings] | None = None  # (settings, classes in the data) -> further settings
 
 
 def by_kind(

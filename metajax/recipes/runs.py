@@ -1,22 +1,29 @@
 """Training a recipe into a folder, and opening that folder again."""
 
+import math
+import time
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from metajax import storage
-from metajax.data.catalogue import CATALOGUE
+from metajax.data.catalogue import CATALOGUE, load
 from metajax.errors import InputError
 from metajax.recipes.method import Settings
 from metajax.recipes.methods import method_named
-from metajax.recipes.settings import SINUSOID, absolute, dataset, like, resolve, setup, tasks
+from metajax.recipes.data import ROLES, Data, absolute, open_for_run
+from metajax.recipes.settings import DERIVED, held_out_tasks, lasting, like, resolve, setup
+from metajax.training.audit import Audit, audit
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import RunFolder
 from metajax.training.train import Run
-from metajax.types import Batch, Episode, Learner, Tree
+from metajax.types import Batch, Episode, Learner, Tasks, Tree
 
-DERIVED = ("kind", "example_shape", "key", "log_every", "training_data", "validation_data")
+NOT_CHOICES = (*DERIVED, "key", "log_every", "training_data", "validation_data")
+PRETRAINING = "simple-shot"
+SHARED_WITH_PRETRAINING = (*ROLES, "data", "size", "seed", "model", "width", "bfloat16", "ways", "validation_episodes")
 
 
 def train(
@@ -37,14 +44,23 @@ def train(
     }
     if folder.has_checkpoint():
         record = _recipe_record(folder)
-        stored = {name: value for name, value in record["settings"].items() if name not in DERIVED}
+        stored = {name: value for name, value in record["settings"].items() if name not in NOT_CHOICES}
         folder.require_same({name: like(stored[name], choices[name], name) for name in choices if name in stored})
         choices = {**stored, "steps": record["steps"], **choices}
     if not {"method", "data"} <= choices.keys():
         raise InputError("A new run needs a method and a data set. `metajax list` shows them.")
+    began = time.monotonic()
+    if choices["method"] == "meta-transfer" and not choices.get("pretrained"):
+        first = resolve(PRETRAINING, **{name: choices[name] for name in SHARED_WITH_PRETRAINING if name in choices})
+        first["steps"] = min(first["steps"], like(0, choices.get("steps", first["steps"]), "steps"))
+        choices["pretrained"] = f"{folder.path.resolve()}-pretrained"
+        options = {"max_minutes": max_minutes, "progress_bar": progress_bar}
+        run = setup(first).train(folder=choices["pretrained"], settings=lasting(first), **options)
+        if run.step < first["steps"]:
+            return run
     settings = resolve(**choices)
-    lasting = {name: value for name, value in settings.items() if name != "steps"}
-    return setup(settings).train(folder=out, settings=lasting, max_minutes=max_minutes, progress_bar=progress_bar)
+    left = None if max_minutes is None else max_minutes - (time.monotonic() - began) / 60
+    return setup(settings).train(folder=out, settings=lasting(settings), max_minutes=left, progress_bar=progress_bar)
 
 
 class Trained(NamedTuple):
@@ -56,26 +72,45 @@ class Trained(NamedTuple):
     settings: Settings
     step: int
 
-    def evaluate(
+    @property
+    def most_ways(self) -> float:
+        """Infinite, unless the model has one output for each way."""
+        return self.settings["ways"] if method_named(self.settings["method"]).fixed_ways else math.inf
+
+    def evaluate(self, episodes: int = 1_000, *, seed: int = 0, **choices: Any) -> Score:
+        """The score on `tasks(**choices)`. A table's error is in the square of its target's own unit."""
+        score = evaluate(
+            self.learner, self.params, self.tasks(**choices), episodes, jax.random.key(seed), state=self.state
+        )
+        return self.in_own_units(score)
+
+    def audit(self) -> Audit:
+        """Check the learner, its training episodes and its data's splits."""
+        data = open_for_run(self.settings["data"], self.settings)
+        tasks = data.tasks("train", self.settings["ways"], self.settings["shots"], self.settings["queries"])
+        return audit(self.learner, tasks, self.params, state=self.state, splits=data.splits)
+
+    def in_own_units(self, score: Score) -> Score:
+        scaled = score.metric == "mse" and "scaling" in self.settings
+        return score._replace(values=score.values * self.settings["scaling"][1][-1] ** 2) if scaled else score
+
+    def tasks(
         self,
-        episodes: int = 1_000,
-        *,
         data: str | None = None,
         split: str = "test",
         ways: int | None = None,
         shots: int | None = None,
         queries: int | None = None,
-        seed: int = 0,
-    ) -> Score:
-        """The score on the run's own kind of episode, but for what is given."""
+    ) -> Tasks:
+        """The run's own kind of episode, but for what is given."""
         settings = self.settings
         ways, shots = (settings[name] if n is None else n for name, n in (("ways", ways), ("shots", shots)))
-        if ways > settings["ways"] and method_named(settings["method"]).fixed_ways:
+        if ways > self.most_ways:
             raise InputError(f"The model has {settings['ways']} outputs, too few for {ways}-way episodes.")
-        if split in ("val", "test") and settings["data"] != SINUSOID:
-            _require_unseen(settings, data and absolute(data), split)
-        source = tasks(settings, data or settings["data"], split, ways, shots, queries)
-        return evaluate(self.learner, self.params, source, episodes, jax.random.key(seed), state=self.state)
+        opened = open_for_run(data or settings["data"], settings)
+        if split in ("val", "test"):
+            _require_unseen(settings, opened, split, named=data is not None)
+        return held_out_tasks(settings, opened, split, ways, shots, queries)
 
 
 def open_run(path: str | PathLike[str]) -> Trained:
@@ -84,7 +119,13 @@ def open_run(path: str | PathLike[str]) -> Trained:
     settings = _recipe_record(folder)["settings"]
     if not folder.has_checkpoint():
         raise InputError(f"{folder.path} has no weights yet: its training has saved no step.")
-    learner = method_named(settings["method"]).learner(settings)
+    arrays, details = storage.load(folder.weights_file)
+    return restored(settings, arrays, folder.weights_file, details["step"])
+
+
+def restored(settings: Settings, arrays: dict[str, Any], source: Path, step: int = 0) -> Trained:
+    """A recipe's learner, with the stored arrays of its params and state."""
+    learner = method_named(settings["method"]).learner({**settings, "pretrained": ""})  # that run is not needed now
 
     def untrained() -> Tree:
         count, regression = settings["ways"], settings["kind"] == "regression"
@@ -93,24 +134,24 @@ def open_run(path: str | PathLike[str]) -> Trained:
         params = learner.init(jax.random.key(0), Episode(batch, batch))
         return {"params": params, "state": learner.init_state and learner.init_state(params, Episode(batch, batch))}
 
-    arrays, details = storage.load(folder.weights_file)
-    stored = jax.device_put(storage.from_arrays(arrays, jax.eval_shape(untrained), folder.weights_file))
-    return Trained(learner, stored["params"], stored["state"], settings, details["step"])
+    stored = jax.device_put(storage.from_arrays(arrays, jax.eval_shape(untrained), source))
+    return Trained(learner, stored["params"], stored["state"], settings, step)
 
 
-def _require_unseen(settings: Settings, other: str | None, split: str) -> None:
+def _require_unseen(settings: Settings, data: Data, split: str, named: bool) -> None:
     """Held-out classes must still be held out, though a folder may be edited and benchmarks overlap."""
-    own = settings["data"]
-    if other is None:
+    own, other = settings["data"], data.name
+    if data.splits is None:
+        return
+    if not named:
         trained_on = settings.get("training_data", [None])[0]
-        if trained_on not in (None, dataset(own, settings["size"]).train.fingerprint):
+        if trained_on and not trained_on.startswith(data.splits.train.fingerprint):
             raise InputError(
                 f"{own} has changed since training, so its {split} classes may be ones that the run has seen. "
                 "Train again, or name it as the data to score it all the same."
             )
     elif {own, other} <= CATALOGUE.keys() and CATALOGUE[own].source == CATALOGUE[other].source:
-        seen = set(dataset(own, 0).train.names) & set(getattr(dataset(other, 0), split).names)
-        if seen:
+        if seen := set(load(own).train.names) & set(getattr(data.splits, split).names):
             raise InputError(f"Training on {own} has seen {len(seen)} of the {split} classes of {other}.")
 
 

@@ -15,6 +15,7 @@ from metajax.types import Tree
 
 AXIS = "tasks"
 SMALL_TASK = 20_000  # numbers in the weights and one episode, below which a CPU is better off with vmap
+MOST_AT_ONCE = 2**25  # such numbers in a micro-batch, which keeps its activations to a few gigabytes
 SHARED_BYTES = 2**22  # above this, an array is not worth copying for each CPU core
 
 Devices = int | Sequence[Any] | None
@@ -61,6 +62,9 @@ class Layout(NamedTuple):
         """Put a copy on each device now, rather than at every call."""
 
         def place(leaf: Any) -> Array:
+            if not self.everywhere.is_fully_addressable and getattr(leaf, "sharding", None) != self.everywhere:
+                copies = [jax.device_put(leaf, device) for device in self.mesh.local_devices]
+                return jax.make_array_from_single_device_arrays(copies[0].shape, self.everywhere, copies)
             large = self.devices[0].platform == "cpu" and getattr(leaf, "nbytes", 0) > SHARED_BYTES
             # Given a NumPy view, CPU devices all use its memory.
             return jax.device_put(np.asarray(leaf) if large else leaf, self.everywhere)
@@ -80,8 +84,9 @@ def plan(tasks: int, one_task: Tree, devices: Devices = None, micro_batch: int |
     each = math.ceil(tasks / len(available))
     if micro_batch is None:
         # A CPU core is fastest when its one task stays in cache.
-        large = sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(one_task)) > SMALL_TASK
-        micro_batch = 1 if large and available[0].platform == "cpu" else each
+        numbers = sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(one_task))
+        alone = numbers > SMALL_TASK and available[0].platform == "cpu"
+        micro_batch = 1 if alone else max(1, MOST_AT_ONCE // max(1, numbers))
     rounds = math.ceil(each / micro_batch)
     return Layout(tasks, tuple(available), rounds, math.ceil(each / rounds))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ def embedder(learner: Learner, source: Any, episodes: int, devices: Devices) -> 
         params, state, pool = shared
         return embed(params, pool.turned(*jnp.divmod(numbers, pool.rotations)), state)
 
-    @jax.jit
+    @partial(jax.jit, out_shardings=plan(count, None, devices).everywhere)
     def embed_all(params: Tree, state: Tree, pool: Any) -> Array | None:
         numbers = jnp.minimum(jnp.arange(math.ceil(count / BATCH) * BATCH), count - 1).reshape(-1, BATCH)
         z = map_tasks(one_batch, (params, state, pool), numbers, plan(len(numbers), None, devices, micro_batch=1))

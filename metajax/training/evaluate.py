@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,12 @@ class Score(NamedTuple):
         """The mean, signed so that higher is better."""
         return self.mean if self.metric == "accuracy" else -self.mean
 
+    def minus(self, other: "Score") -> "Score":
+        """The difference in each episode. Its interval is the paired one, if both saw the same episodes."""
+        if (self.metric, len(self.values)) != (other.metric, len(other.values)):
+            raise InputError(f"Only scores of the same episodes can be paired, not {self} and {other}.")
+        return Score(self.metric, self.values - other.values, self.transductive or other.transductive)
+
     def __str__(self) -> str:
         percent = self.metric == "accuracy"
         figures = f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
@@ -74,7 +81,7 @@ def evaluator(
     listed = hasattr(tasks, "episode")
     episodes = min(episodes, len(tasks)) if listed else episodes  # type: ignore[arg-type]
     source, chunk = as_pytree(tasks), math.ceil(episodes / math.ceil(episodes / CHUNK))
-    transductive = getattr(learner, "transductive", False)
+    transductive, spread = getattr(learner, "transductive", False), plan(chunk, None, devices)
 
     def chunk_of(learner: Learner) -> Callable[..., Metrics]:
         def one_episode(shared: Tree, index: Array) -> Metrics:
@@ -83,7 +90,7 @@ def evaluator(
             episode = source.episode(index) if listed else source.sample(sample_key)
             return score_episode(learner, params, episode, adapt_key, state)
 
-        @jax.jit
+        @partial(jax.jit, out_shardings=spread.everywhere)
         def run_chunk(params: Tree, state: Tree, source: Any, key: Array, first: int) -> Metrics:
             layout = plan(chunk, (params, episode_shapes(source)), devices, micro_batch)
             return map_tasks(one_episode, (params, state, source, key), first + jnp.arange(chunk), layout)
@@ -96,7 +103,7 @@ def evaluator(
     def score(params: Tree, state: Tree = None) -> Score:
         if state is None and getattr(learner, "adapts_with_state", False):
             raise InputError("This learner adapts with state that it gathered in training: pass state=run.state.")
-        replicate = plan(chunk, None, devices).replicate
+        replicate = spread.replicate
         params, state = replicate((params, state))
         if embedded := embed_once(params, state):
             run_chunk, arguments = on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key))

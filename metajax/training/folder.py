@@ -78,9 +78,17 @@ class RunFolder:
     def save_checkpoint(self, step: int, tree: Tree) -> None:
         import orbax.checkpoint as ocp  # a second to import, which a new run need not wait for
 
-        with self._checkpoints() as manager:
-            if manager.latest_step() != step:
-                manager.save(step, args=ocp.args.StandardSave(storage.to_arrays(tree)))
+        arrays = storage.to_arrays(tree)
+        try:
+            with self._checkpoints() as manager:
+                if manager.latest_step() != step:
+                    manager.save(step, args=ocp.args.StandardSave(arrays))
+        except Exception as error:  # orbax and tensorstore raise many kinds
+            cause = str(error).partition(" [")[0]
+            raise OSError(
+                f"Could not save step {step} in {self.path}. Is the disk full? The run resumes from its last "
+                f"checkpoint. ({cause})"
+            ) from error
 
     def restore_checkpoint(self, like: Tree) -> Tree:
         import orbax.checkpoint as ocp
@@ -98,8 +106,11 @@ class RunFolder:
 
     def history(self) -> list[Line]:
         """The logged lines, but for one that a kill cut short."""
-        text = self.metrics_file.read_text(encoding="utf-8") if self.metrics_file.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        text = self.metrics_file.read_text("utf-8", "replace") if self.metrics_file.exists() else ""
+        try:
+            return [json.loads(line) for line in text.split("\n")[:-1]]
+        except ValueError as error:
+            raise InputError(f"{self.metrics_file} is damaged. Move it away to go on with a new log.") from error
 
     def rewrite_history(self, lines: list[Line]) -> None:
         with storage.replacing(self.metrics_file) as partial:
@@ -123,7 +134,12 @@ class RunFolder:
     def _checkpoints(self) -> Any:
         import orbax.checkpoint as ocp
 
+        (self.path / "checkpoints").mkdir(exist_ok=True)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
+            max_to_keep=2,
+            create=False,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}),
         )
         return ocp.CheckpointManager(self.path.resolve() / "checkpoints", options=options)

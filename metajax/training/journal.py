@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from metajax import storage
+from metajax.training import hosts
 from metajax.training.evaluate import Score
 from metajax.training.folder import Line, RunFolder
 from metajax.training.step import Progress
@@ -55,7 +56,7 @@ class Journal:
         """The progress to go on from: the folder's last checkpoint, if there is one."""
         self._best = Best(np.array(0), np.array(-np.inf), progress.params, progress.state)
         if self.folder is None:
-            yield progress
+            yield self._shared(progress)
             return
         with self.folder.training(settings, steps):
             if self.folder.has_checkpoint():
@@ -67,7 +68,11 @@ class Journal:
             self.history = [line for line in self.folder.history() if line["step"] <= step and self._scheduled(line)]
             self.folder.rewrite_history(self.history)
             with self.folder.logging(step + 1) as self._write:
-                yield progress
+                yield self._shared(progress)
+
+    def _shared(self, progress: Progress) -> Progress:
+        progress, self._best = hosts.from_first((progress, self._best))
+        return progress
 
     def next_entry(self, step: int) -> int:
         """The next step at which there is something to record."""

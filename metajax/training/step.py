@@ -1,9 +1,11 @@
 """Many outer steps in one compiled call, sampling included."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -13,6 +15,7 @@ from metajax.training.meta_grad import meta_grad
 from metajax.training.sources import as_pytree, draw, first_state, task_keys
 from metajax.types import Learner, Metrics, Tasks, Tree
 
+PREFETCHED_AT_ONCE = 64  # episodes
 # By the first thing that is not finite, in this order.
 CAUSES = (
     "The episodes contain NaN or infinity. Check the data.",
@@ -51,8 +54,10 @@ class Stepper:
     ) -> None:
         self._learner, self._optimizer = learner, optax.with_extra_args_support(optimizer)
         self.layout = plan(tasks_per_step, None, devices).all_at_once()
-        self._gradient = meta_grad(learner, devices=devices, micro_batch=micro_batch, per_task=True)
+        watched = tasks.watch(learner) if hasattr(tasks, "watch") else learner
+        self._gradient = meta_grad(watched, devices=devices, micro_batch=micro_batch, per_task=True)
         self._source, self._key = self.layout.replicate((as_pytree(tasks), key))
+        self._prefetched = 0  # episodes
         self._advance = jax.jit(self._steps, out_shardings=self.layout.everywhere)
 
     def start(self, key: Array, params: Tree = None) -> Progress:
@@ -61,11 +66,22 @@ class Stepper:
 
     def advance(self, progress: Progress, until: int) -> tuple[Progress, DivergenceError | None]:
         """Step up to `until`, or stop before the first step that is not finite."""
+        self._prefetch(int(progress.step), until)
         progress, finite = self._advance(progress, self._source, self._key, until)
         for ok, cause in zip(jax.device_get(finite), CAUSES, strict=True):
             if not ok:
                 return progress, DivergenceError(f"Training stopped at step {int(progress.step) + 1}. {cause}")
         return progress, None
+
+    def _prefetch(self, step: int, until: int) -> None:
+        """Have the examples of these steps, and of as many after them, read from disk in the background."""
+        pool = getattr(self._source, "pool", None)
+        if not (pool and pool.on_disk) or jax.process_count() > 1:
+            return
+        self._prefetched = max(self._prefetched, step * self.layout.tasks)
+        while self._prefetched < (2 * until - step) * self.layout.tasks:
+            pool.x.prefetch(np.asarray(_rows_ahead(self._source, self._key, self._prefetched)))
+            self._prefetched += PREFETCHED_AT_ONCE
 
     def _start(self, source: Any, key: Array, params: Tree) -> Progress:
         learner, sampler = self._learner, first_state(source)
@@ -80,7 +96,7 @@ class Stepper:
         progress = Progress(jnp.int32(0), params, self._optimizer.init(params), state, carry, sampler, {})
         progress = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), progress)  # no weak types
         _, aux = jax.eval_shape(self._gradient, progress.params, episodes, key, progress.state, progress.carry)
-        return progress._replace(totals={name: jnp.zeros((), jnp.float32) for name in aux.metrics})
+        return progress._replace(totals={name: jnp.zeros((), jnp.float32) for name in _logged(aux.metrics)})
 
     def _episodes(self, source: Any, key: Array, sampler: Tree, step: Any) -> Tree:
         def one(shared: Tree, index: Array) -> Tree:
@@ -93,7 +109,7 @@ class Stepper:
     def _step(self, old: Progress, source: Any, key: Array) -> tuple[Progress, Array]:
         episodes = self._episodes(source, key, old.sampler, old.step)
         grads, aux = self._gradient(old.params, episodes, task_keys(key, old.step)[1], old.state, old.carry)
-        metrics = {name: values.mean(dtype=jnp.float32) for name, values in aux.metrics.items()}
+        metrics = {name: values.mean(dtype=jnp.float32) for name, values in _logged(aux.metrics).items()}
         updates, optimizer = self._optimizer.update(grads, old.optimizer, old.params, value=metrics["loss"])
         params = optax.apply_updates(old.params, updates)
         if frozen := getattr(self._learner, "frozen", None):
@@ -115,6 +131,20 @@ class Stepper:
             lambda loop: self._step(loop[0], source, key),
             (progress, jnp.ones(len(CAUSES), bool)),
         )
+
+
+@jax.jit
+def _rows_ahead(source: Any, key: Array, first: int) -> Array:
+    def rows(index: Array) -> Array:
+        episode = replace(source, pool=source.pool.numbered()).sample(task_keys(key, index)[0])
+        return jnp.concatenate([episode.support.x, episode.query.x])
+
+    return jax.vmap(rows)(first + jnp.arange(PREFETCHED_AT_ONCE))
+
+
+def _logged(metrics: Metrics) -> Metrics:
+    """Whole numbers, such as a label, are for a task source that learns. Their mean says nothing."""
+    return {name: values for name, values in metrics.items() if not jnp.issubdtype(values.dtype, jnp.integer)}
 
 
 def _finite(tree: Tree) -> Array:

@@ -16,6 +16,7 @@ from jax import Array
 from tqdm import tqdm
 
 from metajax.errors import DivergenceError, require_at_least
+from metajax.training import hosts
 from metajax.training.devices import Devices
 from metajax.training.evaluate import evaluator
 from metajax.training.folder import Line, RunFolder
@@ -81,7 +82,7 @@ def train(
     validate = None
     if validation is not None:
         validate = evaluator(learner, validation, validation_episodes, validation_key, devices, micro_batch)
-    journal = Journal(None if folder is None else RunFolder(folder), validate, log_every, validate_every)
+    journal = Journal(RunFolder(folder) if folder is not None and hosts.is_first() else None, validate, log_every, validate_every)
     stepper = Stepper(learner, tasks, optimizer, tasks_per_step, step_key, devices, micro_batch)
     settings = {
         **(settings or {}),
@@ -93,12 +94,12 @@ def train(
     }
 
     with journal.opened(stepper.start(init_key, params), settings, steps) as progress, _held_signals() as caught:
-        step, stride, failure = int(progress.step), 1, None
+        step, stride, failure, uninterrupted, in_time = int(progress.step), 1, None, 1, 1
         with _bar(step, steps, progress_bar) as bar:
-            while step < steps and not (caught or failure):
+            while step < steps and uninterrupted and in_time and not failure:
                 began, until = time.monotonic(), min(step + stride, journal.next_entry(step), steps)
                 progress, failure = stepper.advance(stepper.layout.replicate(progress), until)
-                stride = max(1, int(CALL_SECONDS * (until - step) / (time.monotonic() - began)))
+                stride = max(1, min(steps, int(CALL_SECONDS * (until - step) / (time.monotonic() - began))))
                 bar.update(int(progress.step) - step)
                 step = int(progress.step)
                 try:
@@ -106,9 +107,8 @@ def train(
                 except DivergenceError as error:
                     failure = DivergenceError(f"Validation failed at step {step}. {error}")
                 bar.set_postfix(_latest(journal.history), refresh=False)
-                if time.monotonic() >= deadline:
-                    break
-        best = journal.close(progress, validate=not (caught or failure))
+                stride, uninterrupted, in_time = hosts.least(stride, not caught, time.monotonic() < deadline)
+        best = journal.close(progress, validate=bool(uninterrupted and not failure))
     if failure:
         raise failure
     params, state = jax.tree.map(jax.numpy.asarray, jax.device_get((best.params, best.state)))
@@ -122,7 +122,8 @@ def _describe(tasks: Tasks) -> list[Any]:
 
 def _bar(step: int, steps: int, shown: bool | None) -> tqdm:
     terminal = sys.stderr.isatty()
-    hidden, seconds = not (terminal if shown is None else shown), 0.1 if terminal else 10  # spare a log file
+    hidden = not (hosts.is_first() and (terminal if shown is None else shown))
+    seconds = 0.1 if terminal else 10  # spare a log file
     return tqdm(total=max(steps, step), initial=step, unit="step", disable=hidden, mininterval=seconds, miniters=1)
 
 

@@ -4,7 +4,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import CONVOLUTIONAL, LSTM_PROBLEMS, LSTM_UNROLL, RATE, SINUSOID_POINTS, SINUSOID_TASKS, Workload
+from workloads import (
+    CONVOLUTIONAL,
+    LSTM_PROBLEMS,
+    LSTM_UNROLL,
+    METRIC,
+    RATE,
+    REPTILE_BATCH,
+    SINUSOID_POINTS,
+    SINUSOID_TASKS,
+    Workload,
+)
 
 import metajax as mj
 
@@ -26,9 +36,10 @@ class StockConv4(nn.Module):
 
 
 def learner_for(w):
-    outputs = None if w.method == "protonet" else w.ways
+    outputs = None if w.method in METRIC else w.ways
     model = StockConv4(w) if w.stock else mj.models.Conv4(outputs, w.filters, w.pooled, spatial_mean=not w.pooled)
-    options = {} if w.method == "protonet" else {"inner": optax.sgd(RATE), "steps": w.steps}
+    options = {"ways": w.ways} if w.method in METRIC else {"inner": optax.sgd(RATE), "steps": w.steps}
+    options |= {"batch_size": REPTILE_BATCH} if w.method == "reptile" else {}
     return getattr(mj, w.method)(model, norm="transductive", **options)
 
 

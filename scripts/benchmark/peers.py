@@ -1,4 +1,4 @@
-"""PyTorch's side: a plain loop, channels-last, `torch.vmap`, higher and TorchOpt."""
+"""PyTorch's side: a plain loop, channels-last, `torch.vmap`, higher and TorchOpt; on a GPU, in CUDA graphs."""
 
 import math
 from functools import partial
@@ -6,7 +6,16 @@ from functools import partial
 import torch
 from torch import func, nn
 from torch.nn import functional
-from workloads import CONVOLUTIONAL, LSTM_PROBLEMS, LSTM_UNROLL, RATE, SINUSOID_POINTS, SINUSOID_TASKS
+from workloads import (
+    CONVOLUTIONAL,
+    LSTM_PROBLEMS,
+    LSTM_UNROLL,
+    METRIC,
+    RATE,
+    REPTILE_BATCH,
+    SINUSOID_POINTS,
+    SINUSOID_TASKS,
+)
 
 
 def conv4(w):
@@ -18,7 +27,7 @@ def conv4(w):
         model.extend([nn.MaxPool2d(2), nn.ReLU()] if w.pooled else [nn.ReLU()])  # pooling first is faster
     model.extend([nn.Flatten()] if w.pooled else [nn.AdaptiveAvgPool2d(1), nn.Flatten()])
     features = w.filters * ((w.size // 16) ** 2 if w.pooled else 1)
-    return model if w.method == "protonet" else model.append(nn.Linear(features, w.ways))
+    return model if w.method in METRIC else model.append(nn.Linear(features, w.ways))
 
 
 def plain(model, loss, steps, tasks, second_order=True):
@@ -31,14 +40,15 @@ def plain(model, loss, steps, tasks, second_order=True):
         loss(func.functional_call(model, fast, query_x), query_y).backward()
 
 
-def vectorised(model, loss, steps, tasks):
+def vectorised(model, loss, steps, tasks, second_order=True):
     def objective(weights, x, y):
         return loss(func.functional_call(model, weights, x), y)
 
     def query_loss(support_x, support_y, query_x, query_y):
         fast = dict(model.named_parameters())
         for _ in range(steps):
-            slopes = func.grad(objective)(fast, support_x, support_y)
+            with torch.set_grad_enabled(second_order):
+                slopes = func.grad(objective)(fast, support_x, support_y)
             fast = {name: fast[name].add(slopes[name], alpha=-RATE) for name in fast}
         return objective(fast, query_x, query_y)
 
@@ -68,11 +78,50 @@ def by_torchopt(model, loss, steps, tasks):
         torchopt.recover_state_dict(model, initial)
 
 
-def prototypes(model, loss, ways, tasks):
-    for support_x, _, query_x, query_y in zip(*tasks, strict=True):
+def each_task(function, variant, tasks):
+    """The sum of `function` over the tasks."""
+    if variant == "vmap":
+        return torch.vmap(function, randomness="different")(*tasks).sum(0)
+    return sum(function(*task) for task in zip(*tasks, strict=True))
+
+
+def metric(model, w, variant, tasks):
+    def query_loss(support_x, _, query_x, query_y):
         support, query = model(torch.cat([support_x, query_x])).split([len(support_x), len(query_x)])
-        centres = support.unflatten(0, (-1, ways)).mean(0)
-        loss(-torch.cdist(query, centres).square(), query_y).backward()
+        if w.method == "protonet":
+            centres = support.unflatten(0, (-1, w.ways)).mean(0)
+            logits = 2 * query @ centres.T - centres.square().sum(1)
+        else:
+            cosines = functional.normalize(query) @ functional.normalize(support).T
+            logits = (10 * cosines).unflatten(1, (-1, w.ways)).logsumexp(1)
+        loss = functional.cross_entropy(logits, query_y)
+        if variant != "vmap":
+            loss.backward()  # now, while this task's activations are in cache
+        return loss
+
+    total = each_task(query_loss, variant, tasks)
+    if variant == "vmap":
+        total.backward()
+
+
+def reptile(model, w, variant, tasks):
+    def objective(weights, x, y):
+        return functional.cross_entropy(func.functional_call(model, weights, x), y)
+
+    def slopes(weights, x, y):
+        if variant == "vmap":
+            return func.grad(objective)(weights, x, y).values()
+        weights = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+        return torch.autograd.grad(objective(weights, x, y), tuple(weights.values()))
+
+    def adapted(x, y, *_):
+        fast = model.state_dict()
+        for rows in torch.rand(len(x)).argsort().split(REPTILE_BATCH)[: w.steps]:
+            moves = zip(fast.items(), slopes(fast, x[rows], y[rows]), strict=True)
+            fast = {name: weight.add(slope, alpha=-RATE) for (name, weight), slope in moves}
+        return torch.cat([weight.flatten() for weight in fast.values()])
+
+    each_task(adapted, variant, tasks)
 
 
 MAML = {"loop": plain, "channels-last": plain, "vmap": vectorised, "higher": by_higher, "torchopt": by_torchopt}
@@ -85,15 +134,15 @@ def convolutional(w, variant):
     for each in (w.shots, w.queries):
         x = torch.randn(w.tasks, w.ways * each, w.channels, w.size, w.size)
         tasks += [x, torch.arange(w.ways).repeat(w.tasks, each)]
-    if w.method == "protonet":
-        return partial(prototypes, model, functional.cross_entropy, w.ways, tasks), 1
-    method = MAML[variant] if w.method == "maml" else partial(plain, second_order=False)
+    if w.method in (*METRIC, "reptile"):
+        return partial(metric if w.method in METRIC else reptile, model, w, variant, tasks), 1
+    method = MAML[variant] if w.method == "maml" else partial(MAML[variant], second_order=False)
     return partial(method, model, functional.cross_entropy, w.steps, tasks), 1
 
 
 def sinusoid(variant):
     model = nn.Sequential(nn.Linear(1, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 1))
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=on_gpu())
 
     def step():
         amplitude, phase = torch.rand(2, SINUSOID_TASKS, 1, 1)
@@ -110,7 +159,7 @@ def lstm_optimizer(variant):
     fused = variant == "nn.LSTM"
     lstm = nn.LSTM(2, 20, 2) if fused else nn.ModuleList([nn.LSTMCell(2, 20), nn.LSTMCell(20, 20)])
     output = nn.Linear(20, 1, bias=False)
-    optimizer = torch.optim.Adam([*lstm.parameters(), *output.parameters()], 1e-3, fused=True)
+    optimizer = torch.optim.Adam([*lstm.parameters(), *output.parameters()], 1e-3, fused=True, capturable=on_gpu())
     images, labels, sizes = torch.rand(1_000, 784), torch.arange(1_000) % 10, [784 * 20, 20, 20 * 10, 10]
 
     def slope_at(theta):
@@ -144,7 +193,29 @@ def lstm_optimizer(variant):
     return step, 1
 
 
+def on_gpu():
+    return torch.get_default_device().type == "cuda"
+
+
+def replayed(call):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return lambda keep=call: (graph.replay(), torch.cuda.synchronize())  # the graph needs the call's tensors alive
+
+
 def prepare(name, variant):
+    variant, _, graph = variant.partition(", ")
+    if graph:
+        torch.set_default_device("cuda")
+        torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
+        torch.backends.cudnn.benchmark = True
     if name in CONVOLUTIONAL:
-        return convolutional(CONVOLUTIONAL[name], variant)
-    return globals()[name.replace("-", "_")](variant)
+        call, steps = convolutional(CONVOLUTIONAL[name], variant)
+    else:
+        call, steps = globals()[name.replace("-", "_")](variant)
+    return replayed(call) if graph else call, steps

@@ -1,16 +1,15 @@
 """Time metajax beside the fastest PyTorch variant, back to back. It needs the `benchmark` extra.
 
-Each measurement is the fastest of several calls after a warm-up, in a process of its own. Memory is how far
-the calls raise that process's peak resident size, so metajax's includes its compiler's.
+Each measurement is the fastest of several calls after a warm-up. On a CPU each has a process of its own.
 """
 
-import functools
+import ctypes
 import importlib
 import json
 import multiprocessing
+import os
 import platform
-import resource
-import sys
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,31 +18,74 @@ from pathlib import Path
 
 import click
 from table import speed_table
-from workloads import CONVOLUTIONAL, NAMES, SECOND_ORDER, peer_variants
+from workloads import CONVOLUTIONAL, NAMES, SECOND_ORDER, floor_flops, peer_variants
 
-SECONDS, FEWEST_CALLS = 2.0, 3
+FEWEST_CALLS = 3
 RESULTS = Path(__file__).parents[2] / "experiments" / "results" / "speed.json"
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-def fastest(call):
-    """The seconds of the first call, and of the fastest one after it."""
+def fastest(call, seconds=2.0):
     times = []
-    while len(times) <= FEWEST_CALLS or sum(times[1:]) < SECONDS:
+    while len(times) < FEWEST_CALLS or sum(times) < seconds:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
-    return times[0], min(times[1:])
+    return min(times)
 
 
-def time_side(side, name, variant):
+def working_megabytes(call):
+    """How far a call raises the resident size, from a heap that has handed back all that is free. Linux only."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before
+
+
+def warmed(side, name, variant):
+    began = time.perf_counter()
     call, steps = importlib.import_module(side).prepare(name, variant)
-    before = peak_megabytes()
-    first, best = fastest(call)
-    return {"ms": 1e3 * best / steps, "compile_seconds": first - best, "megabytes": peak_megabytes() - before}
+    call()
+    return call, steps, time.perf_counter() - began
+
+
+def time_on_cpu(side, name, variant):
+    importlib.import_module(side)
+    call, steps, first = warmed(side, name, variant)
+    timing = {"ms": 1e3 * fastest(call) / steps, "first_seconds": first}
+    return {**timing, "megabytes": working_megabytes(call)} if platform.system() == "Linux" else timing
+
+
+def time_on_gpu(jobs, all_warm, turn):
+    """Compiling takes far longer than timing, so several processes compile at once, and then take turns."""
+    ready = {}
+    for job in jobs:
+        try:
+            ready[job] = warmed(*job)
+        except RuntimeError as error:  # a variant that cannot be captured does not compete
+            click.echo(f"{job} failed: {str(error)[:200]}", err=True)
+    all_warm.wait()
+    with turn:
+        return {
+            job: {"ms": 1e3 * fastest(call, 0.1) / steps, "first_seconds": first}
+            for job, (call, steps, first) in ready.items()
+        }
+
+
+def product_rate():
+    """FLOP/s of large float32 matrix products on every device."""
+    import ours
+
+    size = 2_048 if ours.jax.default_backend() == "cpu" else 8_192
+    matrices = [
+        ours.jax.device_put(ours.jax.random.normal(ours.jax.random.key(0), (size, size)), d) for d in ours.jax.devices()
+    ]
+    square = ours.jax.jit(lambda a: a @ a)
+    return len(matrices) * 2 * size**3 / fastest(lambda: ours.jax.block_until_ready([square(a) for a in matrices]), 1.0)
 
 
 def time_overhead(steps=100):
@@ -71,32 +113,59 @@ def alone(function, *args):
         return process.submit(function, *args).result()
 
 
-@functools.cache
-def time_peers(name):
-    return {variant: alone(time_side, "peers", name, variant) for variant in peer_variants(name)}
+def together(jobs, processes=3):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    sides = [[job for job in jobs if job[0] == side] for side in ("ours", "peers")]
+    shares = [
+        share
+        for side, count in zip(sides, (2 * processes, processes), strict=True)
+        for i in range(count)
+        if (share := side[i::count])
+    ]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(shares), context) as pool:
+        all_warm, turn = manager.Barrier(len(shares)), manager.Lock()
+        futures = [pool.submit(time_on_gpu, share, all_warm, turn) for share in shares]
+        return {job: timing for future in futures for job, timing in future.result().items()}
+
+
+def device_kind():
+    import jax
+
+    return jax.devices()[0].device_kind
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*NAMES, "overhead"]))
-@click.option("--save", is_flag=True, help="Record a full run in experiments/results/speed.json.")
-def main(names, save):
-    if save and names:
-        raise click.UsageError("Only a run of every workload can be saved.")
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "higher", "torchopt"))
-    machine = f"{multiprocessing.cpu_count()} {platform.machine()} cores, with {packages}"
-    results = {"machine": machine, "second_order": list(SECOND_ORDER), "workloads": {}}
-    for name in names or [*NAMES, "overhead"]:
-        click.echo(name, err=True)
-        if name == "overhead":
-            results["overhead"] = alone(time_overhead)
-            continue
+@click.option("--gpu", is_flag=True, help="Time on the GPU, against PyTorch in CUDA graphs.")
+@click.option("--save", is_flag=True, help="Record the run in experiments/results.")
+def main(names, gpu, save):
+    chosen = [name for name in names or NAMES if name != "overhead"]
+    peers = {name: name.removesuffix("-stock") for name in chosen}
+    jobs = {}
+    for name, peer in peers.items():
+        jobs |= dict.fromkeys(
+            [*(("peers", peer, variant) for variant in peer_variants(peer, gpu)), ("ours", name, None)]
+        )
+    with click.progressbar(jobs, hidden=gpu, file=click.get_text_stream("stderr")) as bar:
+        timings = together(list(jobs)) if gpu else {job: alone(time_on_cpu, *job) for job in bar}
+    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", *("higher", "torchopt") * (not gpu)))
+    hardware = f"one {alone(device_kind)}" if gpu else f"{multiprocessing.cpu_count()} {platform.machine()} cores"
+    results = {"machine": f"{hardware}, with {packages}", "second_order": list(SECOND_ORDER), "workloads": {}}
+    results["product_flops"] = alone(product_rate)
+    for name, peer in peers.items():
         results["workloads"][name] = {
-            "pytorch": time_peers(name.removesuffix("-stock")),
-            "metajax": alone(time_side, "ours", name, None),
+            "pytorch": {
+                variant: timing for (side, of, variant), timing in timings.items() if (side, of) == ("peers", peer)
+            },
+            "metajax": timings["ours", name, None],
+            "flops": floor_flops(name),
         }
-    click.echo(speed_table(results))
+    if not gpu and (not names or "overhead" in names):
+        results["overhead"] = alone(time_overhead)
     if save:
-        RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+        (RESULTS.with_stem("speed-gpu") if gpu else RESULTS).write_text(json.dumps(results, indent=2) + "\n")
+    click.echo(speed_table(results))
 
 
 if __name__ == "__main__":

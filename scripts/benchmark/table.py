@@ -2,20 +2,22 @@
 
 import statistics
 
+from metajax.tabulate import as_markdown
+
 
 def speed_table(results):
-    lines = [
-        "| workload | metajax, ms | fastest PyTorch, ms | ratio | compile, s | memory, MB | PyTorch's, MB |",
-        "|" + " --- |" * 7,
-    ]
-    ratios = {}
+    memory = all("megabytes" in sides["metajax"] for sides in results["workloads"].values())
+    columns = ["workload", "metajax, ms", "fastest PyTorch, ms", "ratio", "of the product rate", "first call, s"]
+    columns += ["memory, MB", "PyTorch's, MB"] * memory
+    lines, ratios = [columns], {}
     for name, sides in results["workloads"].items():
         ours, (variant, peer) = (sides["metajax"], min(sides["pytorch"].items(), key=lambda item: item[1]["ms"]))
         ratios[name] = peer["ms"] / ours["ms"]
-        lines.append(
-            f"| {name} | {ours['ms']:.4g} | {peer['ms']:.4g} ({variant}) | **{ratios[name]:.2f}x** "
-            f"| {ours['compile_seconds']:.1f} | {ours['megabytes']:.0f} | {peer['megabytes']:.0f} |"
-        )
+        share = f"{1e3 * sides['flops'] / ours['ms'] / results['product_flops']:.0%}" if sides["flops"] else ""
+        cells = [name, f"{ours['ms']:.4g}", f"{peer['ms']:.4g} ({variant})", f"{ratios[name]:.2f}x", share]
+        megabytes = [f"{side['megabytes']:.0f}" for side in (ours, peer) if memory]
+        lines.append([*cells, f"{ours['first_seconds']:.1f}", *megabytes])
+    lines = [as_markdown(lines)]
     if set(results["second_order"]) <= ratios.keys():
         mean = statistics.geometric_mean(ratios[name] for name in results["second_order"])
         lines.append(f"\nGeometric mean of the first four, which are second-order: **{mean:.2f}x**.")
@@ -25,4 +27,24 @@ def speed_table(results):
             f"\nA whole step of `mj.train` on omniglot-5w1s, with sampling, Adam and logs, takes {whole:.1f} ms "
             f"on average, against {bare:.1f} ms for the bare meta-gradient ({whole / bare - 1:+.1%})."
         )
-    return "\n".join([*lines, f"\nMeasured on {results['machine']}."])
+    rate = f"A large matrix product ran at {results['product_flops'] / 1e9:,.0f} GFLOP/s."
+    return "\n".join([*lines, f"\nMeasured on {results['machine']}. {rate}"])
+
+
+def backbone_table(results):
+    rows = [["backbone", "metajax, ms an image", "PyTorch, ms", "ratio", "largest difference in a feature"]]
+    for name, result in results.items():
+        ours, theirs = result["ms"], result["pytorch_ms"]
+        rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x", f"{result['difference']:.0e}"])
+    return as_markdown(rows)
+
+
+def interface_tables(results):
+    commands = [["command", "seconds"], *([name, f"{s:.2f}"] for name, s in results["commands"].items())]
+    methods = [["method, on Omniglot", *(f"{what}, ms" for what in results["methods"]["maml"])]]
+    methods += [[name, *(f"{ms:.1f}" for ms in times.values())] for name, times in results["methods"].items()]
+    growth = [["work", "ms", "at ten times the number", "memory, MB", "at ten times"]]
+    for name, (small, large) in results["growth"].items():
+        growth.append([name, *(f"{1e3 * s:.1f}" for s, _ in (small, large)), *(f"{mb:.0f}" for _, mb in (small, large))])
+    cap = "With its memory capped at {cap_gigabytes} GiB, a process trained {steps} steps on a file of {data_gigabytes} GiB."
+    return "\n\n".join([*map(as_markdown, (commands, methods, growth)), cap.format(**results["cap"])])

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 RATE = 0.01  # of the inner SGD
+REPTILE_BATCH = 10
+METRIC = ("protonet", "matching")
 
 
 class Workload(NamedTuple):
@@ -29,10 +31,11 @@ SECOND_ORDER = {
 }
 CONVOLUTIONAL = {
     **SECOND_ORDER,
-    "omniglot-5w1s-stock": SECOND_ORDER["omniglot-5w1s"]._replace(stock=True),
-    "cifar-5w5s-stock": SECOND_ORDER["cifar-5w5s"]._replace(stock=True),
+    **{f"{name}-stock": SECOND_ORDER[name]._replace(stock=True) for name in ("omniglot-5w1s", "cifar-5w5s")},
     "cifar-5w5s-first-order": SECOND_ORDER["cifar-5w5s"]._replace(method="fomaml"),
     "omniglot-protonet": Workload("protonet", 2, 60, 1, 5, 0, 28, 1, 64, True),
+    "omniglot-matching": Workload("matching", 8, 20, 1, 2, 0, 28, 1, 64, True),
+    "omniglot-reptile": Workload("reptile", 4, 5, 10, 1, 5, 28, 1, 64, False),
 }
 
 # Whole outer steps, with sampling and Adam.
@@ -42,10 +45,28 @@ LSTM_PROBLEMS, LSTM_UNROLL = 2, 20
 NAMES = [*CONVOLUTIONAL, "sinusoid", "lstm-optimizer"]
 
 
-def peer_variants(name):
-    if name == "sinusoid":
-        return ["loop", "vmap", "higher", "torchopt"]
+def floor_flops(name):
+    """Of the convolutions, done directly. A gradient costs three passes, and its derivative six more."""
+    if (w := CONVOLUTIONAL.get(name)) is None:
+        return None
+    side, layers = w.size, []
+    for inputs in (w.channels, *(w.filters,) * 3):
+        halved = side // 2 if w.pooled else (side + 1) // 2
+        layers.append(18 * inputs * w.filters * (side if w.pooled else halved) ** 2)
+        side = halved
+    gradient = 2 * layers[0] + 3 * sum(layers[1:])  # images need no gradient
+    step = gradient + (2 * layers[0] + 6 * sum(layers[1:])) * (w.method == "maml")
+    support, queries = w.ways * w.shots, w.ways * w.queries
+    if w.method == "reptile":
+        return w.tasks * w.steps * REPTILE_BATCH * gradient
+    return w.tasks * (queries * gradient + support * (gradient if w.method in METRIC else w.steps * step))
+
+
+def peer_variants(name, gpu):
     if name == "lstm-optimizer":
-        return ["nn.LSTM", "nn.LSTMCell"]
-    second_order = CONVOLUTIONAL[name].method == "maml"
-    return ["loop", "channels-last", *(["vmap", "higher", "torchopt"] if second_order else [])]
+        variants = ["nn.LSTM", "nn.LSTMCell"]
+    else:
+        method = CONVOLUTIONAL[name].method if name in CONVOLUTIONAL else "maml"
+        variants = ["loop", "vmap", *["channels-last"] * (name != "sinusoid")]
+        variants += ["higher", "torchopt"] * (method == "maml" and not gpu)  # a CUDA graph removes their overhead
+    return [f"{variant}, CUDA graph" for variant in variants] if gpu else variants

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +10,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 import metajax as mj
-from metajax.ops import conv, rewrite
+from metajax.ops import conv
 from metajax.tracing import primitives
-from tests.helpers import KEY, assert_close
+from metajax.training.step import Stepper
+from tests.helpers import KEY, LINEAR, assert_close, blobs, random_episode, smooth_net, stack
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep their own kernels")
 
@@ -103,22 +106,50 @@ def test_rewrites_inside_control_flow_and_runs_eagerly(float64):
         assert_close(mj.tuned(same_conv)(*arguments), same_conv(*arguments))
 
 
-def test_grouped_convolutions_and_accelerators_keep_xla(monkeypatch):
+def test_grouped_convolutions_keep_xla():
     def grouped(x, kernel):
         return lax.conv_general_dilated(x, kernel, (1,), "SAME", feature_group_count=2)
 
     assert "conv_general_dilated" in primitives(mj.tuned(grouped), *normal((1, 4, 5), (4, 2, 3)))
-    monkeypatch.setattr(rewrite.jax, "default_backend", lambda: "gpu")
-    assert "conv_general_dilated" in primitives(mj.tuned(same_conv), *normal((1, 4, 4, 2), (3, 3, 2, 2)))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_meta_gradient_lowers_for_accelerators(platform):
-    learner = mj.maml(mj.models.Conv4(2, 8), steps=2)
-    batch = mj.Batch(jnp.ones((2, 16, 16, 1)), jnp.arange(2))
-    arguments = (jax.eval_shape(learner.init, KEY, mj.Episode(batch, batch)), mj.Episode(batch, batch), KEY)
-    exported = jax.export.export(jax.jit(jax.grad(learner.loss, has_aux=True)), platforms=[platform])(*arguments)
-    assert "stablehlo.convolution" in exported.mlir_module()
+def test_the_training_step_lowers_for_accelerators(platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    learner = mj.maml(mj.models.in_bfloat16(mj.models.Conv4(2, 8)), steps=2)
+    tasks = mj.data.episodes(mj.data.from_arrays(np.zeros((4, 16, 16, 1), np.uint8), [0, 0, 1, 1]).all, 2)
+    stepper = Stepper(learner, tasks, optax.adam(1e-3), 2, KEY, devices=1, micro_batch=2)
+    step = jax.export.export(
+        jax.jit(lambda progress: stepper._steps(progress, tasks, KEY, 9)[0].params), platforms=[platform]
+    )
+    module = step(jax.eval_shape(stepper.start, KEY)).mlir_module()
+    assert "bf16" in module
+    assert set(re.findall(r"(?:feature|batch)_group_count = (\d+)", module)) <= {"1"}  # they are slow there too
+
+
+def test_the_accelerators_way_gives_the_same_meta_gradient(monkeypatch):
+    episodes = stack([random_episode((9, 8, 2), 3, 1, 1, seed) for seed in range(2)])
+
+    def gradient(backend):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        learner = mj.maml(mj.models.Conv4(3, (8, 4)), steps=2)
+        params = jax.jit(learner.init)(KEY, jax.tree.map(lambda a: a[0], episodes))
+        return mj.meta_grad(learner, devices=1, micro_batch=2)(params, episodes, KEY)[0]
+
+    assert_close(gradient("gpu"), gradient("cpu"), 1e-3, 1e-4)
+
+
+def test_bfloat16_rounds_only_the_products_and_learns_as_well():
+    (x, w), scores = normal((5, 300), (300,)), []
+    rounded = [np.asarray(a.astype(jnp.bfloat16), np.float64) for a in (x, w)]
+    assert_close(mj.models.in_bfloat16(LINEAR).apply(w, x)[0], rounded[0] @ rounded[1])
+    train, test = (mj.data.episodes(split, 3, 2, 4) for split in (blobs(100).train, blobs(100).test))
+    for model in (smooth_net(), mj.models.in_bfloat16(smooth_net())):
+        run = mj.train(learner := mj.maml(model, inner=optax.sgd(0.5)), train, optax.adam(1e-2), 300, 8, devices=1)
+        assert {leaf.dtype for leaf in jax.tree.leaves(run.params)} == {np.dtype("float32")}
+        scores.append(mj.evaluate(learner, run.params, test, 300, devices=1).mean)
+    assert scores[0] > 0.7
+    assert abs(scores[0] - scores[1]) < 0.02
 
 
 def test_inside_a_users_own_shard_map():

@@ -1,0 +1,65 @@
+"""Finding a backbone's files, on Hugging Face or in a folder."""
+
+import hashlib
+import json
+from os import PathLike
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors.numpy
+
+from metajax.backbones import dinov2, resnet
+from metajax.backbones.backbone import Backbone, Checkpoint
+from metajax.errors import InputError
+
+DEFAULT = "facebook/dinov2-small"
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+FILES = (CONFIG, "preprocessor_config.json", WEIGHTS)
+CONVERTERS = {"dinov2": dinov2.convert, **dict.fromkeys(resnet.DEPTHS, resnet.convert)}
+
+
+def load(name: str | PathLike[str] = DEFAULT, revision: str | None = None) -> Backbone:
+    """A DINOv2 of any size, or timm's ResNet-18 or ResNet-34. PyTorch is not needed.
+
+    Args:
+        name: on Hugging Face, or a folder with the same files.
+        revision: a commit on the hub. For a folder, a `Backbone.revision` that it must still have.
+    """
+    if (folder := Path(name).expanduser()).is_dir():
+        name, found = str(folder.resolve()), _digest(folder)
+        if revision not in (None, found):
+            raise InputError(f"The files in {folder} have changed: they are {found}, and {revision} is needed.")
+    else:
+        name, folder = str(name), _downloaded(str(name), revision)
+        found = folder.name
+
+    def read(file: str) -> dict:
+        return json.loads((folder / file).read_bytes())
+
+    try:
+        config = read(CONFIG)
+        kind = config.get("model_type") or config.get("architecture")
+        if kind not in CONVERTERS:
+            raise InputError(f"{name} is a {kind}. The backbones that load are: {', '.join(CONVERTERS)}.")
+        module, weights = CONVERTERS[kind](Checkpoint(config, safetensors.numpy.load_file(folder / WEIGHTS), read))  # type: ignore[operator]
+    except (OSError, KeyError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{name} is damaged or incomplete, or no backbone ({error!r}).") from error
+    return Backbone(name, found, module, jax.tree.map(lambda a: np.ascontiguousarray(a, np.float32), weights))
+
+
+def _downloaded(name: str, revision: str | None) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(FILES)))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"{name} is not a folder, and could not be had from Hugging Face: {cause}") from error
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for file in filter(Path.exists, (folder / name for name in FILES)):
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()[:40]

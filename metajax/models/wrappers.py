@@ -1,0 +1,71 @@
+"""Models made from another model. Each takes anything that `as_network` does."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from metajax import adapters
+from metajax.errors import require_at_least
+from metajax.models.network import as_network
+from metajax.ops.rewrite import narrowed
+from metajax.types import Network, Tree
+
+
+def starting_from(model: Any, weights: Tree) -> Network:
+    """The model, with `weights` in place of a random start."""
+    return as_network(model)._replace(init=lambda key, x: jax.tree.map(jnp.asarray, weights))
+
+
+def flattened(model: Any) -> Network:
+    """The model's outputs as `[n, width]` embeddings."""
+    network = as_network(model)
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        z, statistics = network.apply(weights, x, **modes)
+        return z.reshape(len(z), -1), statistics
+
+    return network._replace(apply=apply)
+
+
+def with_head(model: Any, outputs: int) -> Network:
+    """An embedding and a linear head that starts at zero: `{"embedding": ..., "head": ...}`."""
+    require_at_least(1, outputs=outputs)
+    body = flattened(model)
+
+    def init(key: Array, x: Tree) -> Tree:
+        weights = body.init(key, x)
+        width = jax.eval_shape(body.apply, weights, x)[0].shape[1]
+        return {"embedding": weights, "head": {"kernel": jnp.zeros((width, outputs)), "bias": jnp.zeros(outputs)}}
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        z, statistics = body.apply(weights["embedding"], x, **modes)
+        return z @ weights["head"]["kernel"] + weights["head"]["bias"], statistics
+
+    return Network(init, apply)
+
+
+def with_adapters(model: Any, part: adapters.Part) -> Network:
+    """The model with a part's adapters as weights of its own: `{"base": ..., "adapters": ...}`."""
+    base = as_network(model)
+
+    def chosen(weights: Tree, x: Tree) -> Tree:
+        return adapters.keep(adapters.select(part.where, weights, lambda w: base.apply(w, x)), weights)
+
+    def init(key: Array, x: Tree) -> Tree:
+        weights = base.init(key, x)
+        start = part.init or (lambda key, chosen: chosen)
+        return {"base": weights, "adapters": start(jax.random.fold_in(key, 1), chosen(weights, x))}
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        merged = part.merge(chosen(weights["base"], x), weights["adapters"])
+        return base.apply(adapters.fill(weights["base"], merged), x, **modes)
+
+    return Network(init, apply)
+
+
+def in_bfloat16(model: Any) -> Network:
+    """Convolutions and matrix products in bfloat16. Weights, statistics and all other sums stay float32."""
+    network = as_network(model)
+    return network._replace(apply=jax.jit(narrowed(network.apply), inline=True))

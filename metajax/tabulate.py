@@ -1,0 +1,40 @@
+"""Rows of text as a table. Whatever a user named a class or a run stays plain text in each format."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+
+Rows = Sequence[Sequence[str | float]]  # the first is the header
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"}
+
+
+def printable(cell: str | float) -> str:
+    """Control characters are spelt out, so they neither start a line nor steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(cell))
+
+
+def as_csv(rows: Rows) -> str:
+    def guarded(cell: str | float) -> str | float:
+        """A spreadsheet would run text that starts like a formula."""
+        return re.sub(r"^(?=\s*[=+\-@])", "'", printable(cell)) if isinstance(cell, str) else cell
+
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([map(guarded, row) for row in rows])
+    return text.getvalue().rstrip("\n")
+
+
+def as_markdown(rows: Rows) -> str:
+    lines = [[re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(cell)) for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
+
+
+def as_latex(rows: Rows) -> str:
+    header, *body = (
+        " & ".join(printable(cell).translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in rows
+    )
+    return "\n".join([rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", header, r"\hline", *body, r"\end{tabular}"])
+
+
+FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
