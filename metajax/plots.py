@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from metajax.learners.parts import STRIDE, decompose
 from metajax.soft.knn import Prototypes
 from metajax.types import Learner, Tasks, Tree
 
@@ -73,6 +76,46 @@ def curves(panels: Mapping[str, Mapping[str, Sequence[float | None]]], **axes_op
             axes.plot(*zip(*((x, y) for x, y in enumerate(values) if y is not None), strict=True), label=name)
         axes.legend(fontsize="small")
     return figure
+
+
+def contact_sheet(blocks: Mapping[str, Any]) -> Figure:
+    """Titled blocks of `[rows, columns, height, width, channels]` images from 0 to 1, side by side."""
+    rows, columns = max(len(block) for block in blocks.values()), [np.shape(block)[1] for block in blocks.values()]
+    figure = Figure(figsize=(0.6 * sum(columns) + 0.5, 0.6 * rows + 0.4), layout="constrained")
+    panels = figure.subplots(1, len(blocks), width_ratios=columns, squeeze=False)[0]
+    for axes, (title, block) in zip(panels, blocks.items(), strict=True):
+        images = np.asarray(block)
+        _show_tiles(axes, title, 1 - images.repeat(3, -1) if images.shape[-1] == 1 else images)
+    return figure
+
+
+def parts(params: Tree, x: Any) -> Figure:
+    """A `parts` learner's dictionary, with a colour for each part, and the drawings `x` made of those parts."""
+    canvas, ink, shares, _, dictionary = jax.device_get(decompose(params, x))
+    count, side, _ = dictionary.shape
+    pigments = 1 - 0.85 * colormaps["hsv"](np.arange(count) / count)[:, :3]
+    coloured = dictionary.clip(0, 1)[..., None] * pigments[:, None, None]
+    redrawn = np.zeros((len(canvas), *np.add(canvas.shape[1:], side), 3))
+    for drawing, row, column in np.argwhere(ink > ink.max((1, 2), keepdims=True) / 2):
+        place = redrawn[drawing, STRIDE * row :, STRIDE * column :][:side, :side]
+        part = coloured[shares[drawing, row, column].argmax()]
+        place[:] = np.where(part.sum(-1, keepdims=True) > place.sum(-1, keepdims=True), part, place)
+    redrawn = redrawn[:, side // 2 :, side // 2 :][:, : canvas.shape[1], : canvas.shape[2]]
+
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    above, below = figure.subplots(2)
+    rows = math.ceil(count / 12)
+    tiles = np.pad(coloured, [(0, 12 * rows - count), (0, 0), (0, 0), (0, 0)]).reshape(rows, 12, side, side, 3)
+    _show_tiles(above, "the dictionary", 1 - tiles)
+    drawings = np.stack([canvas[..., None].repeat(3, -1), redrawn])
+    _show_tiles(below, "drawings, and the likeliest part in each inked place", 1 - drawings)
+    return figure
+
+
+def _show_tiles(axes: Axes, title: str, tiles: np.ndarray) -> None:
+    framed = np.pad(tiles.clip(0, 1), [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=0.85)
+    axes.imshow(np.hstack(np.hstack(framed))[:-1, :-1], interpolation="nearest")  # type: ignore[call-overload]
+    axes.set(title=title, xticks=[], yticks=[])
 
 
 def _grid(panels: int, height: float = 3.2) -> Figure:

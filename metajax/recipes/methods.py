@@ -1,10 +1,10 @@
 """Every method that `--method` accepts."""
 
 from metajax.errors import InputError
-from metajax.recipes import gradient_based, metric_based
+from metajax.recipes import gradient_based, in_context, metric_based, parts
 from metajax.recipes.method import Method
 
-METHODS: dict[str, Method] = {**gradient_based.METHODS, **metric_based.METHODS}
+METHODS: dict[str, Method] = {**gradient_based.METHODS, **metric_based.METHODS, **parts.METHODS, **in_context.METHODS}
 
 
 def method_named(name: str) -> Method:

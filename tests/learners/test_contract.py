@@ -28,6 +28,29 @@ class Case(NamedTuple):
     make: object
     exact: bool = True  # whether its meta-gradient is the derivative of its loss
     optimizer: object = optax.adam(1e-2)
+    shape: tuple = (6,)  # of an example
+    data: object = functools.partial(blobs, classes=100)
+    steps: int = 400
+    tasks_per_step: int = 8
+
+    def episode(self, seed=0):
+        return random_episode(self.shape, seed=seed)
+
+
+def dashes(classes=60, examples=8):
+    """A class is a pattern of level dashes, among upright ones that are noise: there are parts to ignore."""
+    random, x = np.random.default_rng(0), np.zeros((classes, examples, 24, 24, 1), "float32")
+    for drawings in x:
+        for row, column in random.integers(2, 18, (3, 2)):
+            drawings[:, row + 2, column : column + 5] = 1
+        for drawing in drawings:
+            for row, column in random.integers(0, 17, (8, 2)):
+                drawing[row : row + 8, column + 3] = 1
+    return mj.data.from_arrays(np.concatenate(x), np.arange(classes).repeat(examples))
+
+
+def jitter(key, x):
+    return x + 0.1 * jax.random.normal(key, x.shape, jnp.float32)
 
 
 NET, EMBEDDING = smooth_net(batch_norm=True), smooth_net(None, batch_norm=True)
@@ -59,6 +82,18 @@ LEARNERS = {
     "siamese, triplet": Case(lambda: mj.siamese(EMBEDDING, "triplet", ways=3)),
     "ridge": Case(lambda: mj.ridge(EMBEDDING, ways=3)),
     "proto-maml": Case(lambda: mj.proto_maml(EMBEDDING, steps=2, ways=3), exact=False),
+    "in-context": Case(
+        lambda: mj.in_context(EMBEDDING, ways=3, layers=2, width=16, heads=2), optimizer=optax.adam(5e-3)
+    ),
+    "parts": Case(
+        lambda: mj.parts(4, ways=3),
+        optimizer=optax.adam(0.05),
+        shape=(24, 24, 1),
+        data=dashes,
+        steps=100,
+        tasks_per_step=1,
+    ),
+    "protonet, enlarged": Case(lambda: mj.augment.enlarged(mj.protonet(EMBEDDING, ways=3, norm="running"), jitter, 2)),
 }
 
 pytestmark = pytest.mark.parametrize("name", LEARNERS)
@@ -74,7 +109,7 @@ class Built(NamedTuple):
 @functools.cache
 def built(name):
     learner = LEARNERS[name].make()
-    params = jax.jit(learner.init)(KEY, random_episode())
+    params = jax.jit(learner.init)(KEY, LEARNERS[name].episode())
     gradient = jax.jit(lambda episode, key: jax.grad(learner.loss, has_aux=True)(params, episode, key))
     predict = jax.jit(lambda support, x: learner.predict(learner.adapt(params, support, KEY), x))
     return Built(learner, params, gradient, predict)
@@ -82,24 +117,24 @@ def built(name):
 
 def test_the_meta_gradient_is_finite_and_replays(name):
     _, params, gradient, _ = built(name)
-    grads, aux = gradient(random_episode(), KEY)
+    grads, aux = gradient(LEARNERS[name].episode(), KEY)
     assert jax.tree.map(jnp.shape, grads) == jax.tree.map(jnp.shape, params)
     assert 0 < optax.tree.norm(grads) < np.inf
     assert 0 <= aux.metrics["accuracy"] <= 1
-    assert_identical(gradient(random_episode(), KEY), (grads, aux))
+    assert_identical(gradient(LEARNERS[name].episode(), KEY), (grads, aux))
 
 
 def test_an_exact_meta_gradient_matches_finite_differences_and_no_other_does(name, float64):
     if LEARNERS[name].exact:
-        assert_matches_finite_differences(LEARNERS[name].make(), random_episode())
+        assert_matches_finite_differences(LEARNERS[name].make(), LEARNERS[name].episode())
     else:
         with pytest.raises(AssertionError, match="Not equal"):
-            assert_matches_finite_differences(LEARNERS[name].make(), random_episode())
+            assert_matches_finite_differences(LEARNERS[name].make(), LEARNERS[name].episode())
 
 
 def test_queries_inform_each_other_only_if_transductive(name):
     learner, _, _, predict = built(name)
-    support, query, _ = random_episode()
+    support, query, _ = LEARNERS[name].episode()
     together = predict(support, query.x)
     assert_close(predict(support, query.x[::-1]), together[::-1], atol=1e-4)
     among_others = predict(support, query.x.at[1:].multiply(-3))[0]
@@ -111,20 +146,20 @@ def test_queries_inform_each_other_only_if_transductive(name):
 
 def test_padding_changes_nothing(name):
     _, _, gradient, predict = built(name)
-    support, query, _ = episode = random_episode()
+    support, query, _ = episode = LEARNERS[name].episode()
     assert_close(gradient(mj.Episode(padded(support), padded(query)), KEY), gradient(episode, KEY), 1e-3, 1e-4)
     assert_close(predict(padded(support), query.x), predict(support, query.x), atol=1e-4)
 
 
 def test_an_absent_class_has_probability_zero(name):
-    support, query, _ = random_episode()
+    support, query, _ = LEARNERS[name].episode()
     outputs = built(name).predict(support._replace(mask=support.y != 1), query.x)
     assert_identical(jax.nn.softmax(outputs)[:, 1], jnp.zeros(len(query.x)))
 
 
 def test_devices_and_micro_batches_agree_with_a_plain_loop(name):
     learner, params, gradient, _ = built(name)
-    episodes = [random_episode(seed=seed) for seed in range(5)]
+    episodes = [LEARNERS[name].episode(seed=seed) for seed in range(5)]
     each = [gradient(episode, jax.random.fold_in(KEY, i)) for i, episode in enumerate(episodes)]
     expected, expected_aux = jax.tree.map(lambda a: a.mean(0), stack(each))
     for layout in ({"devices": 1, "micro_batch": 2}, {"devices": min(4, jax.device_count())}):
@@ -134,9 +169,9 @@ def test_devices_and_micro_batches_agree_with_a_plain_loop(name):
 
 
 def test_learns_and_evaluation_leaves_no_trace(name):
-    learner, data = built(name).learner, blobs(classes=100)
+    learner, data = built(name).learner, (case := LEARNERS[name]).data()
     train, test = (mj.data.episodes(split, 3, 2, 4) for split in (data.train, data.test))
-    run = mj.train(learner, train, LEARNERS[name].optimizer, steps=400, tasks_per_step=8, devices=1)
+    run = mj.train(learner, train, case.optimizer, case.steps, case.tasks_per_step, devices=1)
     untrained = mj.evaluate(learner, built(name).params, test, 200, state=run.state, devices=1)
     before = jax.tree.map(np.array, (run.params, run.state))
     score = mj.evaluate(learner, run.params, test, episodes=200, state=run.state, devices=1)
