@@ -50,7 +50,7 @@ def trained(trial, case, transform=None):
     setup, name = mj.recipes.setup(settings), f"{case.method}-{case.data}"
     if transform:
         setup, name = setup._replace(tasks=augment.tasks(setup.tasks, transform)), f"{name}-augmented"
-    return setup.learner, trial.train(name, setup, settings={k: v for k, v in settings.items() if k != "steps"})
+    return setup.learner, trial.train(name, setup, settings=mj.recipes.lasting(settings))
 
 
 def gan(trial):
