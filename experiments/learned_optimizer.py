@@ -135,6 +135,12 @@ for setting, (training, _, _, published_losses) in SETTINGS.items():
         row = Row(partial(measure, setting=setting, name=name), published)
         trained = row._replace(paper_steps=50_000, deviations=DEVIATIONS[training])
         ROWS[f"{setting}-{name}"] = trained if name == "lstm" else row
+for row in ("quadratic-lstm", "mnist-lstm"):
+    ROWS[row] = ROWS[row]._replace(miss="a small share of the paper's training steps")
+for row in ("quadratic-adam", "quadratic-rmsprop"):
+    ROWS[row] = ROWS[row]._replace(
+        miss="only the rate is tuned, on optax's defaults, and the plot is hard to read there"
+    )
 
 if __name__ == "__main__":
     main(__file__, ROWS, figures)

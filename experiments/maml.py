@@ -81,6 +81,7 @@ for suffix, method, figures in [("", mj.maml, [48.70, 63.11]), ("-first-order", 
     for shots, published in zip([1, 5], figures, strict=True):
         name = f"mini-5w{shots}s{suffix}"
         ROWS[name] = Row(partial(mini_imagenet, name=name, method=method, shots=shots), published, 60_000)
+ROWS["mini-5w1s"] = ROWS["mini-5w1s"]._replace(miss="a thirtieth of the paper's steps")
 
 if __name__ == "__main__":
     main(__file__, ROWS)

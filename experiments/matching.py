@@ -2,6 +2,8 @@
 
 The paper gives no optimizer, schedule, temperature, fine-tuning recipe or text encoder, so those are the command
 line's defaults. Its miniImageNet split was not released; those rows use Ravi and Larochelle's split and figures.
+On Penn Treebank, sentences that lack one word often share an article's topic, which this encoder reads and which
+the paper's unspecified one may not.
 The ImageNet rows read the folder of classes that IMAGENET names, or else tfds:imagenet2012.
 """
 
@@ -98,6 +100,10 @@ for suffix, figures in {"": {1: 43.40, 5: 51.09}, "-full-context": {1: 43.56, 5:
 for held_out, published in {"rand": 93.2, "dogs": 58.8}.items():
     deviations = ["Conv4 from scratch on 84 pixels and 200 images a class, for a pre-trained Inception"]
     ROWS[f"{held_out}-imagenet-5w1s"] = Row(partial(imagenet, held_out=held_out), published, None, deviations)
+for column in ("5w5s", "20w1s", "20w5s"):
+    ROWS[f"omniglot-{column}-classifier"] = ROWS[f"omniglot-{column}-classifier"]._replace(
+        miss="the classifier of 4,112 classes sees each image under twice; the paper gives no schedule"
+    )
 
 if __name__ == "__main__":
     main(__file__, ROWS)

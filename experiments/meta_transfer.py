@@ -98,6 +98,9 @@ for column, (name, shots) in enumerate(COLUMNS):
             30_000 if variant.startswith(("ss", "ft")) else 10_000,
             DEVIATIONS,
         )
+ROWS["fc100-5w1s-ss-hard"] = ROWS["fc100-5w1s-ss-hard"]._replace(
+    miss="hard tasks gave no gain here, and their schedule was never released. Validation was flat after 500 steps"
+)
 
 if __name__ == "__main__":
     main(__file__, ROWS)

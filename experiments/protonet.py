@@ -38,6 +38,15 @@ for (ways, shots), published in OMNIGLOT.items():
 for shots, (train_ways, published) in MINI.items():
     measure = partial(paper, name="mini-imagenet", train_ways=train_ways, queries=15, ways=5, shots=shots)
     ROWS[f"mini-5w{shots}s"] = Row(measure, published)
+for data, figures in {"cifar-fs": [55.5, 72.0], "fc100": [35.3, 48.6]}.items():  # as Lee et al. 2019 quote them
+    for shots, published in zip([1, 5], figures, strict=True):
+        choices = {"steps": 1_500, "decay_steps": 1_500, "train_shots": 3, "queries": 3}
+        measure = partial(by_recipe, method="protonet", data=data, ways=5, shots=shots, **choices)
+        ROWS[f"{data}-5w{shots}s-short"] = Row(measure, published, deviations=["one short 20-way 3-shot training"])
+ROWS["mini-5w1s"] = ROWS["mini-5w1s"]._replace(
+    miss="stopped at 8,000 of 20,000 episodes while validation still rose. Training accuracy was low too, so it "
+    "underfits: the rate halves before the large initial distances have shrunk"
+)
 
 if __name__ == "__main__":
     main(__file__, ROWS)

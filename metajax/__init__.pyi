@@ -1,6 +1,7 @@
 from . import adapters as adapters
 from . import augment as augment
 from . import backbones as backbones
+from . import classifier as classifier
 from . import data as data
 from . import experiments as experiments
 from . import gradients as gradients
@@ -11,6 +12,9 @@ from . import plots as plots
 from . import recipes as recipes
 from . import rules as rules
 from . import soft as soft
+from .classifier.classifier import Classifier as Classifier
+from .classifier.classifier import load_classifier as load_classifier
+from .classifier.fitting import fit as fit
 from .errors import DivergenceError as DivergenceError
 from .errors import InputError as InputError
 from .inner_loop import InnerLoop as InnerLoop
@@ -47,9 +51,11 @@ from .optimizers.saved import load_optimizer as load_optimizer
 from .optimizers.saved import save_optimizer as save_optimizer
 from .rules import Rule as Rule
 from .soft.knn import soft_knn as soft_knn
+from .training.audit import audit as audit
 from .training.devices import use_all_cores as use_all_cores
 from .training.evaluate import Score as Score
 from .training.evaluate import evaluate as evaluate
+from .training.hosts import join_hosts as join_hosts
 from .training.meta_grad import meta_grad as meta_grad
 from .training.setup import Setup as Setup
 from .training.train import Run as Run
@@ -61,9 +67,3 @@ from .types import Episode as Episode
 from .types import Learner as Learner
 from .types import Model as Model
 from .types import Network as Network
-from . import classifier as classifier
-from .classifier.classifier import Classifier as Classifier
-from .classifier.classifier import load_classifier as load_classifier
-from .classifier.fitting import fit as fit
-from .training.audit import audit as audit
-from .training.hosts import join_hosts as join_hosts

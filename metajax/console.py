@@ -36,7 +36,9 @@ def program() -> Iterator[None]:
     except Exception as error:
         expected = isinstance(error, InputError | DivergenceError | OSError)
         if jax.distributed.is_initialized():  # an orderly exit would wait for hosts that wait for this one
-            lost = "" if expected else f"{traceback.format_exc()}If another host has stopped, start all again to resume."
+            lost = (
+                "" if expected else f"{traceback.format_exc()}If another host has stopped, start all again to resume."
+            )
             click.ClickException(lost or str(error)).show()
             os._exit(1)
         if expected:

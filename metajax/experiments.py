@@ -59,6 +59,7 @@ class Row(NamedTuple):
     published: float | None = None
     paper_steps: int | None = None
     deviations: Sequence[str] = ()
+    miss: str = ""  # the likely cause, if the recorded result falls short of the published one
 
 
 def by_recipe(
@@ -68,11 +69,16 @@ def by_recipe(
     ways: int | None = None,
     shots: int | None = None,
     *,
+    train: Mapping[str, int] | None = None,
     test: Callable[[], Tasks] | None = None,
     test_learner: Learner | None = None,
     **choices: Any,
 ) -> Score:
-    """Train as the command line does, with any `choices`. Then test at `ways` and `shots`, or on `test()`."""
+    """Train as the command line does, with any `choices`, and with the ways and shots in `train`.
+
+    Then test at `ways` and `shots` if they are given, or on `test()`.
+    """
+    choices = {**(train or {}), **choices}
     settings = recipes.resolve(method, data, seed=trial.seed, **choices)
     setup, name = recipes.setup(settings), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
     run = trial.train(name, setup, settings=recipes.lasting(settings))
@@ -132,6 +138,14 @@ def table(rows: Mapping[str, Row], results: Path) -> str:
             ]
         lines.append("| " + " | ".join([name, str(row.published or ""), *cells]) + " |")
     return "\n".join(lines)
+
+
+def falls_short(result: Mapping[str, Any]) -> bool:
+    """By over two points of accuracy, or by over a tenth of a loss."""
+    published, measured = result["published"], result["measured"]
+    return bool(published) and (
+        measured < published - 2 if result["metric"] == "accuracy" else measured > 1.1 * published
+    )
 
 
 def hardware() -> str:

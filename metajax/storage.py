@@ -18,12 +18,13 @@ from metajax.errors import InputError
 from metajax.types import Tree
 
 FORMAT = 1  # of run folders and of weight files
+PARTIAL = ".partial-"  # begins the name of a file that is being written, or that a kill left behind
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` once the block has succeeded."""
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         yield partial
         partial.replace(path)

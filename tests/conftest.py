@@ -7,7 +7,11 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # the tests mostly wait for the compiler
+# The tests, and the programs that they start, mostly wait for the compiler.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version_info__ < (0, 11):  # later ones lack the older, quicker code generator
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are for float32, not TF32
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)

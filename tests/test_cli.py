@@ -10,6 +10,7 @@ import pytest
 
 import metajax as mj
 from metajax import storage
+from metajax.training.folder import RunFolder
 from tests.data.test_folders import write
 from tests.helpers import assert_identical, metajax, python
 
@@ -100,7 +101,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
             process.send_signal(sent)
         assert process.returncode == -sent
         logged = log.stat().st_size
-    saved = max(int(path.name) for path in (tmp_path / "broken" / "checkpoints").iterdir())
+    saved = int(RunFolder(tmp_path / "broken").checkpoints()[-1].stem)
 
     assert f"resuming from step {saved}" in python(*command("broken", saved + 700)).stderr
     python(*command("unbroken", saved + 700))

@@ -1,4 +1,7 @@
+import functools
 import json
+import os
+import re
 import runpy
 from pathlib import Path
 
@@ -33,6 +36,10 @@ def test_a_row_writes_its_result_and_a_shorter_run_does_not_replace_it(tmp_path)
     assert json.loads(file.read_text()) == result
 
 
+def zeros(shapes):
+    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+
+
 class DryRun(Trial):
     """Traces a row's training and test without running them."""
 
@@ -46,23 +53,44 @@ class DryRun(Trial):
 
         loss, run = jax.eval_shape(first_step)
         assert loss.shape == ()
-        return run
+        return run._replace(params=zeros(run.params), state=zeros(run.state))
 
     def test(self, learner, run, tasks, episodes=0):
-        return jax.eval_shape(lambda run: score_episode(learner, run.params, tasks.sample(KEY), KEY, run.state), run)
+        def first_episode(run):
+            episode = tasks.sample(KEY)
+            params, state = (run.params, run.state) if run else (learner.init(KEY, episode), None)
+            return score_episode(learner, params, episode, KEY, state)
+
+        (metric,) = jax.eval_shape(first_episode, run)
+        return mj.Score(metric, np.zeros(2))
 
 
-@pytest.mark.parametrize("paper", ["maml", "reptile", "meta_sgd"])
-def test_every_row_traces(paper, monkeypatch):
-    def stand_in(name):
-        shape = (84, 84, 3) if name == "mini-imagenet" else (28, 28, 1)
-        return mj.data.from_arrays(np.zeros((2_000, *shape), np.uint8), np.arange(2_000) % 100)
+@pytest.mark.parametrize(
+    "paper", ["maml", "reptile", "meta_sgd", "protonet", "matching", "siamese", "meta_transfer", "other_methods"]
+)
+def test_every_kind_of_row_traces(paper, monkeypatch):
+    """Rows that differ only in their ways, shots or photographs are one kind."""
+
+    @functools.cache
+    def stand_in(name, **options):
+        shape = (28, 28, 1) if name.startswith("omniglot") else (49,) if name == "ptb" else (32, 32, 3)
+        names = [f"n{2085620 + i:08}" for i in range(0, 40_000, 200)] + script("matching")["RANDOM"]
+        return mj.data.from_arrays(np.zeros((25 * len(names), *shape), np.uint8), np.repeat(names, 25))
 
     monkeypatch.setattr(mj.data, "load", stand_in)
-    for name, row in script(paper)["ROWS"].items():
-        assert list(row.measure(DryRun(None, None, None, None, 0, [], {}))) == [
-            "mse" if "sinusoid" in name else "accuracy"
-        ]
+    monkeypatch.setattr(mj.data, "lake_runs", lambda: mj.data.episodes(stand_in("omniglot").test, 20))
+    monkeypatch.setattr(
+        mj.recipes.Trained,
+        "evaluate",
+        lambda self, _, **choices: trial.test(
+            self.learner, mj.Run(self.params, self.state, *[0] * 5), self.tasks(**choices)
+        ),
+    )
+    monkeypatch.setattr(mj.models, "ResNet12", functools.partial(mj.models.ResNet12, filters=(2,)))
+    trial, rows = DryRun(None, None, None, None, 0, [], {}), script(paper)["ROWS"]
+    kinds = {re.sub(r"\d+|mini|fc|cifar-fs", "", name): name for name in rows if "hausdorff" not in name}
+    for name in rows.keys() - {"lake-runs-hausdorff"} if os.environ.get("METAJAX_TEST_EVERY_ROW") else kinds.values():
+        assert rows[name].measure(trial).metric == ("mse" if "sinusoid" in name else "accuracy")
 
 
 @pytest.mark.parametrize("held_out", ["rand", "dogs"])

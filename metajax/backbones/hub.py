@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
+import huggingface_hub.errors
 import jax
 import numpy as np
 import safetensors.numpy
@@ -17,7 +20,10 @@ from metajax.errors import InputError
 DEFAULT = "facebook/dinov2-small"
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 FILES = (CONFIG, "preprocessor_config.json", WEIGHTS)
-CONVERTERS = {"dinov2": dinov2.convert, **dict.fromkeys(resnet.DEPTHS, resnet.convert)}
+CONVERTERS: dict[str, Callable[[Checkpoint], Any]] = {
+    "dinov2": dinov2.convert,
+    **dict.fromkeys(resnet.DEPTHS, resnet.convert),
+}
 
 
 def load(name: str | PathLike[str] = DEFAULT, revision: str | None = None) -> Backbone:
@@ -27,34 +33,38 @@ def load(name: str | PathLike[str] = DEFAULT, revision: str | None = None) -> Ba
         name: on Hugging Face, or a folder with the same files.
         revision: a commit on the hub. For a folder, a `Backbone.revision` that it must still have.
     """
+    locate: Callable[[str], Path]
     if (folder := Path(name).expanduser()).is_dir():
-        name, found = str(folder.resolve()), _digest(folder)
+        name, found, locate = str(folder.resolve()), _digest(folder), folder.joinpath
         if revision not in (None, found):
             raise InputError(f"The files in {folder} have changed: they are {found}, and {revision} is needed.")
     else:
-        name, folder = str(name), _downloaded(str(name), revision)
-        found = folder.name
+        name, found = str(name), _download(str(name), revision, CONFIG).parent.name
+        locate = partial(_download, name, found)
 
-    def read(file: str) -> dict:
-        return json.loads((folder / file).read_bytes())
+    def read(file: str) -> Any:
+        return json.loads(locate(file).read_bytes())
 
     try:
         config = read(CONFIG)
         kind = config.get("model_type") or config.get("architecture")
         if kind not in CONVERTERS:
             raise InputError(f"{name} is a {kind}. The backbones that load are: {', '.join(CONVERTERS)}.")
-        module, weights = CONVERTERS[kind](Checkpoint(config, safetensors.numpy.load_file(folder / WEIGHTS), read))  # type: ignore[operator]
+        module, weights = CONVERTERS[kind](Checkpoint(config, safetensors.numpy.load_file(locate(WEIGHTS)), read))
     except (OSError, KeyError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise InputError(f"{name} is damaged or incomplete, or no backbone ({error!r}).") from error
     return Backbone(name, found, module, jax.tree.map(lambda a: np.ascontiguousarray(a, np.float32), weights))
 
 
-def _downloaded(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, file: str) -> Path:
+    """A commit that is already cached needs no network."""
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(FILES)))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{name} is not a folder, and could not be had from Hugging Face: {cause}") from error
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not a folder, and its {file} could not be had from Hugging Face: {cause}"
+        ) from error
 
 
 def _digest(folder: Path) -> str:

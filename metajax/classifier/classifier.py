@@ -116,11 +116,14 @@ class Classifier:
 
     def nearest(self, encoded: Encoded, count: int) -> np.ndarray:
         """`int[n, count]`: the examples most like each input, in a backbone's embeddings or a run's outputs."""
-        sides = encoded.x, self.examples.x
-        if self.run:
-            sides = tuple(self._outputs(self._support, x)[:, : len(self.names)] for x in sides)  # type: ignore[assignment]
-            sides = tuple(outputs - outputs.mean(1, keepdims=True) for outputs in sides)  # type: ignore[assignment]
-        return np.argsort(-np.asarray(unit(sides[0]) @ unit(sides[1]).T), 1, stable=True)[:, :count]
+
+        def described(x: Any) -> Array:
+            if self.run:
+                x = self._outputs(self._support, x)[:, : len(self.names)]
+                x = x - x.mean(1, keepdims=True)
+            return unit(x)
+
+        return np.argsort(-np.asarray(described(encoded.x) @ described(self.examples.x).T), 1, stable=True)[:, :count]
 
     def save(self, path: str | PathLike[str]) -> None:
         """One safetensors file. It holds a backbone's name and revision, but a run's whole weights."""

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from metajax import backbones
@@ -121,7 +122,7 @@ def _ordered(x: np.ndarray, names: Any, groups: Any = None, **extras: Any) -> tu
         groups = np.array([numbers[content] for content in contents])
     order = sorted(range(len(x)), key=lambda i: (y[i], contents[i], groups[i]))
     examples = Examples(x, y.astype(np.int32), groups.astype(np.int32), **extras)
-    return tuple(classes.tolist()), Examples(*(None if a is None else a[order] for a in examples))
+    return tuple(classes.tolist()), jax.tree.map(lambda a: a[order], examples)
 
 
 def _require_classes(names: set[str], run: Trained | None, path: Path) -> None:

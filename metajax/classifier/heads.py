@@ -59,7 +59,7 @@ def gaussian_head(ways: int | None = None) -> Learner:
     return metric_based(PIXELS, Head(fit, logits), ways=ways)
 
 
-def familiarity(support: Batch, x: Array, ways: int) -> Array:
+def familiarity(support: Batch, x: Tree, ways: int) -> Array:
     """Each embedding's mean cosine to the examples of its nearest class. Their number does not bias it."""
     labels = label_matrix(support, ways)
     return losses.hide_absent(unit(x) @ prototypes(unit(support.x), labels).T, labels.any(0)).max(1)

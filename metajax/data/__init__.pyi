@@ -9,8 +9,8 @@ from .listed import Listed as Listed
 from .listed import lake_runs as lake_runs
 from .meta_dataset_sources import meta_dataset as meta_dataset
 from .sampling import episodes as episodes
+from .sampling import regression_episodes as regression_episodes
 from .sinusoid import sinusoids as sinusoids
+from .tables import Columns as Columns
 from .variable import mixture as mixture
 from .variable import variable_episodes as variable_episodes
-from .sampling import regression_episodes as regression_episodes
-from .tables import Columns as Columns

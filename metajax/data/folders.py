@@ -58,7 +58,7 @@ def records(path: Path, per_class: int | None = None) -> Iterator[Record]:
 
 
 def pictures(files: Sequence[Any], prepare: Callable[[np.ndarray], Any] = lambda picture: picture) -> Iterator[Any]:
-    """`prepare` of each picture, in a file or in memory, a few at a time. Files that cannot be read are named together."""
+    """`prepare` of each picture, from a file or from memory. Those that cannot be read are named together."""
 
     def attempt(file: Any) -> Any:
         try:

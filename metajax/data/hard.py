@@ -56,7 +56,8 @@ class HardTasks:
             slot, rank = slots[batch.y], jnp.tril(batch.y[:, None] == batch.y, -1).sum(1)
             return batch._replace(x=jax.vmap(jnp.where)(slot < self.memory, stored[slot, rank], batch.x))
 
-        return Episode(*map(recalled, episode[:2], state["failures"]["examples"]), episode.classes)
+        support, query = map(recalled, episode[:2], state["failures"]["examples"])
+        return Episode(support, query, episode.classes)
 
     def watch(self, learner: Learner) -> Learner:
         """The learner, also reporting the label whose queries it gets wrong most often."""

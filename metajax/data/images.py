@@ -56,5 +56,5 @@ def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
     if images.shape[-1] == channels:
         return images
     if channels == 3:
-        return images.repeat(3, -1)
+        return np.repeat(images, 3, -1)
     return np.stack([pixels(Image.fromarray(image).convert("L")) for image in images])

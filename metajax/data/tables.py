@@ -2,7 +2,7 @@
 
 import csv
 import io
-import math
+import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -22,8 +22,14 @@ LARGEST = 256 * 2**20  # bytes
 DELIMITERS = ",;\t|"
 LABEL_NAMES = ("label", "class", "target", "y")
 ROW_NUMBERS = ("", "id", "index", "unnamed: 0")  # they follow the file's order, which would give the labels away
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
-MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# By decimal mark. The other mark, a space or an apostrophe may group the thousands.
+NUMBERS = {
+    mark: re.compile(
+        rf"[-+−]?(?=[{mark}]?\d)(\d*|[1-9]\d?\d?([{other} '\xa0\u202f]\d\d\d)+)([{mark}]\d*)?([eE][-+]?\d+)?", re.ASCII
+    )
+    for mark, other in (".,", ",.")
+}
+SHORT_NAME = 2  # up to this length, case may be what tells names apart: letters, genotypes
 
 
 class Columns(NamedTuple):
@@ -67,7 +73,7 @@ class Table:
         label = given.label or usual(*LABEL_NAMES)
         free = [name for name in free if name.casefold() not in ROW_NUMBERS]
         if not label:
-            text = [name for name in free if not any(map(NUMBER.fullmatch, self.cells[name]))]
+            text = [name for name in free if not any(map(_is_number, self.cells[name]))]
             if len(text) != 1 or task:
                 raise InputError(
                     f"{self.path} has no column named label. Say which of these it is: {', '.join(self.cells)}."
@@ -92,9 +98,12 @@ class Table:
 
     def text(self, name: str) -> np.ndarray:
         """A column as written: `NA`, `007` and `7` are three names."""
-        cells = self._column(name)
-        if "" in cells:
-            raise self._error(name, cells.index(""), "is blank. Fill it in, or remove the row")
+        cells, spellings = self._filled(name), dict[str, str]()
+        for cell in dict.fromkeys(cells):
+            loose = unicodedata.normalize("NFKC", cell).casefold().rstrip(".")
+            if len(loose) > SHORT_NAME and (first := spellings.setdefault(loose, cell)) != cell:
+                problem = f"is {cell!r}, and an earlier row has {first!r}. Spell them alike, or clearly apart"
+                raise self._error(name, cells.index(cell), problem)
         return np.array(cells)
 
     def numbers(self, names: Sequence[str]) -> np.ndarray:
@@ -102,29 +111,36 @@ class Table:
         return np.stack([self._numbers(name) for name in names], 1)
 
     def _numbers(self, name: str) -> np.ndarray:
-        cells = self.text(name).tolist()
-        mark = self._decimal_mark
+        cells, mark = self._filled(name), self._decimal_mark
         for row, cell in enumerate(cells):
-            if not NUMBER.fullmatch(cell):
-                raise self._error(name, row, f"is {cell!r}, not a plain number. Correct it, or ignore the column")
-            if ("," in cell or "." in cell) and (mark is None or mark not in cell):
+            if mark and NUMBERS[mark].fullmatch(cell):
+                continue
+            if not _is_number(cell):
+                raise self._error(name, row, f"is {cell!r}, not a number. Correct it, or ignore the column")
+            if mark or "," in cell or ("." in cell and self.delimiter == ";"):
                 problem = f"is {cell!r}, whose mark may be for decimals or for thousands"
-                raise self._error(
-                    name, row, f"{problem}. Save the file with commas between columns and 1234.5 for numbers"
-                )
-        values = [float(cell.replace(",", ".")) for cell in cells]
-        if not all(map(math.isfinite, values)):
+                raise self._error(name, row, f"{problem}. Save the file with commas between cells, and 1234.5")
+        plain = str.maketrans({**dict.fromkeys(",. '\xa0\u202f"), mark or ".": ".", "−": "-"})
+        values = np.array("\n".join(cells).translate(plain).split("\n"), float)
+        if not np.isfinite(values).all():
             raise self._error(name, int(np.isfinite(values).argmin()), "is too large")
-        return np.array(values)
+        return values
 
     @cached_property
     def _decimal_mark(self) -> str | None:
-        """That of the first number that settles it. Where none does, only a point beside commas or tabs is safe."""
-        for cells in self.cells.values():
-            for cell in cells:
-                if ("," in cell or "." in cell) and NUMBER.fullmatch(cell) and not MAYBE_THOUSANDS.fullmatch(cell):
-                    return "," if "," in cell else "."
-        return None if self.delimiter == ";" else "."
+        """That of the first number that can be read in only one way."""
+        for cell in itertools.chain(*self.cells.values()):
+            if "," in cell or "." in cell:
+                marks = [mark for mark, number in NUMBERS.items() if number.fullmatch(cell)]
+                if len(marks) == 1:
+                    return marks[0]
+        return None
+
+    def _filled(self, name: str) -> tuple[str, ...]:
+        cells = self._column(name)
+        if "" in cells:
+            raise self._error(name, cells.index(""), "is blank. Fill it in, or remove the row")
+        return cells
 
     def _column(self, name: str) -> tuple[str, ...]:
         if name not in self.cells:
@@ -137,35 +153,17 @@ class Table:
 
 def read(path: Path) -> Table:
     """UTF-8 with a header. Empty rows and columns, and title lines above the header, are skipped."""
-    if not path.exists():
-        raise InputError(f"There is no file {path}.")
-    if path.stat().st_size > LARGEST:
-        raise InputError(f"{path} is over the limit of {LARGEST >> 20} MiB. Use metajax.data.from_arrays.")
-    try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f'{path} is not UTF-8 text ({error}). Save it as "CSV UTF-8".') from error
-    text = re.sub(r"\Asep=.$", "", text, flags=re.MULTILINE)  # Excel's hint
-    delimiter = max(DELIMITERS, key=lambda delimiter: _regularity(text, delimiter))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = {reader.line_num: cells for row in reader if any(cells := [cell.strip() for cell in row])}
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num} cannot be read: {error}. Is a quote left open?") from error
-    if len(rows) < 2:
-        raise InputError(f"{path} needs a line of column names, and rows below it.")
+    rows, delimiter = _rows(path)
     filled = {line: sum(map(bool, cells)) for line, cells in rows.items()}
-    least = 1 + (Counter(filled.values()).most_common(1)[0][0] > 2)  # a title fills one cell
-    first = next(line for line in rows if filled[line] >= least and (len(rows[line]) > 1 or max(filled.values()) < 2))
+    usual = Counter(filled.values()).most_common(1)[0][0]
+    # A title fills one cell, but so does the header of a numbered column beside another.
+    first = next(line for line in rows if filled[line] > 1 or usual == 1 or (usual == 2 and not rows[line][0]))
     header, body = rows[first], {line: cells for line, cells in rows.items() if line > first}
-    if sum(bool(NUMBER.fullmatch(name)) for name in header) >= max(1, len(header) - 1) and not {*LABEL_NAMES} & {
-        *map(str.casefold, header)
-    }:
-        raise InputError(
-            f"Line {first} of {path} holds numbers. Put a line of column names above it, one of them label."
-        )
-    if broken := next((line for line, cells in rows.items() if any(delimiter in c and "\n" in c for c in cells)), None):
-        raise InputError(f"{path}: a quote that is left open before line {broken} joins several rows.")
+    numbers = sum(_is_number(name) for name in header)
+    if numbers >= max(1, len(header) - 1) and not {*LABEL_NAMES} & {*map(str.casefold, header)}:
+        raise InputError(f"Line {first} of {path} holds numbers. Put column names above it, one of them label.")
+    if not body:
+        raise InputError(f"{path} needs a line of column names, and rows below it.")
     named = max(i for i, name in enumerate(header) if name) + 1
     for line, cells in body.items():
         if len(cells) < named or any(cells[named:]):
@@ -179,11 +177,41 @@ def read(path: Path) -> Table:
     return Table(path, {name: tuple(cells) for name, cells in columns}, tuple(body), delimiter)
 
 
+def _rows(path: Path) -> tuple[dict[int, list[str]], str]:
+    """The rows that are not empty, by line, and the delimiter."""
+    if not path.exists():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > LARGEST:
+        raise InputError(f"{path} is over the limit of {LARGEST >> 20} MiB. Use metajax.data.from_arrays.")
+    try:
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f'{path} is not UTF-8 text ({error}). Save it as "CSV UTF-8".') from error
+    text = re.sub(r"\Asep=.$", "", text, flags=re.MULTILINE)  # Excel's hint
+    delimiter = max(DELIMITERS, key=lambda delimiter: _regularity(text, delimiter))
+    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), {}
+    try:
+        for line, row in ((reader.line_num, row) for row in reader):
+            if "\n" in "".join(row) and any(delimiter in cell and "\n" in cell for cell in row):
+                raise csv.Error("a cell spans several rows")
+            if any(cells := [cell.strip() for cell in row]):
+                rows[line] = cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Is a quote left open above it?") from error
+    if not rows:
+        raise InputError(f"{path} is empty.")
+    return rows, delimiter
+
+
+def _is_number(cell: str) -> bool:
+    return any(number.fullmatch(cell) for number in NUMBERS.values())
+
+
 def _measured(labels: np.ndarray) -> bool:
     """Numbers, some with decimals, of which few repeat."""
     distinct = set(labels.tolist())
     decimals = any({",", "."} & set(label) for label in distinct)
-    return decimals and len(distinct) > max(10, len(labels) / 2) and all(map(NUMBER.fullmatch, distinct))
+    return decimals and len(distinct) > max(10, len(labels) / 2) and all(map(_is_number, distinct))
 
 
 def _regularity(text: str, delimiter: str) -> tuple[int, int]:

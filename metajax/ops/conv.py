@@ -25,7 +25,7 @@ from metajax.ops import winograd
 ROLES = ("input", "kernel", "output")
 FEW_CHANNELS = 8  # below this, XLA's kernel wastes its vector lanes
 MANY_TAPS = 49  # above this, slicing out patches costs more than it saves
-WINOGRAD_CHANNELS, WINOGRAD_PRODUCTS = 32, 2e8  # below either, it saves too little to be worth compiling
+WINOGRAD_CHANNELS, WINOGRAD_PRODUCTS = 32, 5e7  # below either, it saves too little to be worth compiling
 CHUNK_BYTES = 1 << 20
 
 

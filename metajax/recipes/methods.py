@@ -1,10 +1,14 @@
 """Every method that `--method` accepts."""
 
 from metajax.errors import InputError
-from metajax.recipes import gradient_based, in_context, metric_based, parts
+from metajax.recipes import gradient_based, in_context, metric_based, parts, transfer
 from metajax.recipes.method import Method
 
-METHODS: dict[str, Method] = {**gradient_based.METHODS, **metric_based.METHODS, **parts.METHODS, **in_context.METHODS}
+METHODS: dict[str, Method] = {
+    name: method
+    for family in (gradient_based, metric_based, transfer, parts, in_context)
+    for name, method in family.METHODS.items()
+}
 
 
 def method_named(name: str) -> Method:

@@ -11,9 +11,9 @@ import jax
 from metajax import storage
 from metajax.data.catalogue import CATALOGUE, load
 from metajax.errors import InputError
+from metajax.recipes.data import ROLES, Data, absolute, open_for_run
 from metajax.recipes.method import Settings
 from metajax.recipes.methods import method_named
-from metajax.recipes.data import ROLES, Data, absolute, open_for_run
 from metajax.recipes.settings import DERIVED, held_out_tasks, lasting, like, resolve, setup
 from metajax.training.audit import Audit, audit
 from metajax.training.evaluate import Score, evaluate
@@ -49,16 +49,16 @@ def train(
         choices = {**stored, "steps": record["steps"], **choices}
     if not {"method", "data"} <= choices.keys():
         raise InputError("A new run needs a method and a data set. `metajax list` shows them.")
-    began = time.monotonic()
-    if choices["method"] == "meta-transfer" and not choices.get("pretrained"):
+    began, settings = time.monotonic(), resolve(**choices)
+    if settings.get("pretrained") == "":
         first = resolve(PRETRAINING, **{name: choices[name] for name in SHARED_WITH_PRETRAINING if name in choices})
-        first["steps"] = min(first["steps"], like(0, choices.get("steps", first["steps"]), "steps"))
+        first["steps"] = min(first["steps"], settings["steps"] if "steps" in choices else math.inf)
         choices["pretrained"] = f"{folder.path.resolve()}-pretrained"
         options = {"max_minutes": max_minutes, "progress_bar": progress_bar}
         run = setup(first).train(folder=choices["pretrained"], settings=lasting(first), **options)
         if run.step < first["steps"]:
             return run
-    settings = resolve(**choices)
+        settings = resolve(**choices)
     left = None if max_minutes is None else max_minutes - (time.monotonic() - began) / 60
     return setup(settings).train(folder=out, settings=lasting(settings), max_minutes=left, progress_bar=progress_bar)
 
@@ -150,9 +150,10 @@ def _require_unseen(settings: Settings, data: Data, split: str, named: bool) -> 
                 f"{own} has changed since training, so its {split} classes may be ones that the run has seen. "
                 "Train again, or name it as the data to score it all the same."
             )
-    elif {own, other} <= CATALOGUE.keys() and CATALOGUE[own].source == CATALOGUE[other].source:
-        if seen := set(load(own).train.names) & set(getattr(data.splits, split).names):
-            raise InputError(f"Training on {own} has seen {len(seen)} of the {split} classes of {other}.")
+        return
+    same_images = {own, other} <= CATALOGUE.keys() and CATALOGUE[own].source == CATALOGUE[other].source
+    if same_images and (seen := set(load(own).train.names) & set(getattr(data.splits, split).names)):
+        raise InputError(f"Training on {own} has seen {len(seen)} of the {split} classes of {other}.")
 
 
 def _recipe_record(folder: RunFolder) -> dict[str, Any]:

@@ -35,6 +35,8 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
         if name not in known:
             raise InputError(f"{method} has no setting {name!r}. It has: {', '.join(sorted(known))}.")
         settings[name] = like(known[name], value, name)
+    if "model" not in settings and (settings.get("bfloat16") or settings["norm"] != "support"):
+        raise InputError(f"{method} has no network to which norm or bfloat16 could apply.")
     require_at_least(1, **{name: settings[name] for name in ("shots", "queries", "steps", "decay_steps")})
     require_at_least(2, ways=settings["ways"])
     if settings["train_ways"] not in (0, settings["ways"]) and recipe.fixed_ways and not defaults.get("train_ways"):
@@ -45,7 +47,7 @@ def resolve(method: str, data: str, **choices: Any) -> Settings:
 
 def _fitted_to(data: Data, settings: Settings, choices: Settings) -> Settings:
     """Training episodes are at least as large as the test's. Defaults, but not choices, shrink to fit the data."""
-    settings, classes = dict(settings), data.splits and data.splits.train
+    settings, classes = dict(settings), data.splits.train if data.splits else None
     smallest = int(classes.counts.min()) if classes else 0
     if data.splits and "shots" not in choices:
         settings["shots"] = max(1, min(settings["shots"], int(data.splits.all.counts.min()) // 2))
@@ -62,6 +64,8 @@ def _fitted_to(data: Data, settings: Settings, choices: Settings) -> Settings:
 
 def setup(settings: Settings) -> Setup:
     """The learner, tasks and optimizer of resolved settings. Mistakes surface here, before any training."""
+    if settings.get("pretrained") == "":
+        raise InputError(f"{settings['method']} needs pretrained=RUN. `recipes.train` makes that run by itself.")
     method, data = method_named(settings["method"]), open_for_run(settings["data"], settings)
     ways, shots = settings["ways"], settings["shots"]
     tasks = data.tasks("train", settings["train_ways"], settings["train_shots"], settings["queries"])

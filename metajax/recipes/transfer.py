@@ -54,6 +54,8 @@ def _count_classes(settings: Settings, classes: int) -> Settings:
 
 def _like_pretrained(settings: Settings, classes: int) -> Settings:
     """The network is that of the run to start from."""
+    if not settings["pretrained"]:
+        return {}
     folder = Path(settings["pretrained"]).expanduser().resolve()
     source = RunFolder(folder).record()["settings"]
     if any(source.get(name) != settings.get(name) for name in ("data", "example_shape", "scaling")):
@@ -69,7 +71,7 @@ def _meta_transfer(settings: Settings) -> Learner:
         arrays = storage.within(storage.load(file)[0], "params/embedding")
         return jax.tree.map(jax.numpy.asarray, storage.from_arrays(arrays, jax.eval_shape(model.init, key, x), file))
 
-    start = model._replace(init=pretrained) if settings["pretrained"] else model
+    start = model._replace(init=pretrained) if settings.get("pretrained") else model
     inner, steps = stable_sgd(settings["inner_rate"]), settings["inner_steps"]
     return meta_transfer(start, settings["ways"], inner, steps, norm=settings["norm"])
 

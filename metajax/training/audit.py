@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from metajax import batches
+from metajax import adapters, batches
 from metajax.data.classes import Classes, Dataset
 from metajax.training.meta_grad import given
 from metajax.training.sources import as_pytree
@@ -181,10 +181,10 @@ def stateless_evaluation(learner: Learner, params: Tree, episode: Episode, state
     support, query = batches.checked_episode(episode)[:2]
     before = jax.tree.map(np.array, (params, state))
     first, second = (_predictor(learner)(params, state, support, query.x) for _ in range(2))
-    kept = jax.tree.structure(second[1:]) == jax.tree.structure(before)
+    kept = adapters.paths(second[1:]) == adapters.paths(before)
     kept = kept and all(jax.tree.leaves(jax.tree.map(np.array_equal, second[1:], before)))
     repeats = np.allclose(first[0], second[0], rtol=1e-4, atol=1e-5)
-    detail = f"the weights and state {'stay' if kept else 'change'}, and an episode's answer {'repeats' if repeats else 'differs the second time'}"
+    detail = f"the weights and state {'stay' if kept else 'change'}; an answer {'repeats' if repeats else 'varies'}"
     return Finding("evaluation", bool(kept and repeats), detail)
 
 

@@ -15,6 +15,7 @@ from metajax.errors import InputError
 from metajax.types import Tree
 
 PACKAGES = ("metajax", "jax", "flax", "optax", "numpy")
+KEPT_CHECKPOINTS = 2
 Line = dict[str, float]  # of metrics.jsonl: a step and its figures
 
 
@@ -73,36 +74,27 @@ class RunFolder:
             yield
 
     def has_checkpoint(self) -> bool:
-        return self.weights_file.exists() or any(path.name.isdigit() for path in self.path.glob("checkpoints/*"))
+        return self.weights_file.exists() or bool(self.checkpoints())
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        files = [file for file in self.path.glob("checkpoints/*.safetensors") if file.stem.isdecimal()]
+        return sorted(files, key=lambda file: int(file.stem))
 
     def save_checkpoint(self, step: int, tree: Tree) -> None:
-        import orbax.checkpoint as ocp  # a second to import, which a new run need not wait for
-
-        arrays = storage.to_arrays(tree)
-        try:
-            with self._checkpoints() as manager:
-                if manager.latest_step() != step:
-                    manager.save(step, args=ocp.args.StandardSave(arrays))
-        except Exception as error:  # orbax and tensorstore raise many kinds
-            cause = str(error).partition(" [")[0]
-            raise OSError(
-                f"Could not save step {step} in {self.path}. Is the disk full? The run resumes from its last "
-                f"checkpoint. ({cause})"
-            ) from error
+        (self.path / "checkpoints").mkdir(exist_ok=True)
+        storage.save(self.path / "checkpoints" / f"{step}.safetensors", tree)
+        for file in [*self.checkpoints()[:-KEPT_CHECKPOINTS], *self.path.rglob(f"{storage.PARTIAL}*")]:
+            file.unlink()
 
     def restore_checkpoint(self, like: Tree) -> Tree:
-        import orbax.checkpoint as ocp
-
-        with self._checkpoints() as manager:
-            step = manager.latest_step()
-            newest = self.path / "checkpoints" / str(step)
-            if step is None:
-                raise InputError(f"{self.path} has weights but no checkpoint to resume from. Use another folder.")
-            try:
-                arrays = manager.restore(step, args=ocp.args.StandardRestore())
-            except Exception as error:  # orbax and tensorstore raise many kinds
-                raise InputError(f"{newest} is damaged. Move it away to resume from the one before.") from error
-        return storage.from_arrays(arrays, like, newest)
+        if not (files := self.checkpoints()):
+            raise InputError(f"{self.path} has weights but no checkpoint to resume from. Use another folder.")
+        try:
+            arrays, _ = storage.load(files[-1])
+        except InputError as error:
+            raise InputError(f"{error} Move it away to resume from the one before.") from error
+        return storage.from_arrays(arrays, like, files[-1])
 
     def history(self) -> list[Line]:
         """The logged lines, but for one that a kill cut short."""
@@ -130,16 +122,3 @@ class RunFolder:
                     board.add_scalar(name, line[name], line["step"])
 
             yield log
-
-    def _checkpoints(self) -> Any:
-        import orbax.checkpoint as ocp
-
-        (self.path / "checkpoints").mkdir(exist_ok=True)
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=2,
-            create=False,
-            enable_async_checkpointing=False,
-            cleanup_tmp_directories=True,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}),
-        )
-        return ocp.CheckpointManager(self.path.resolve() / "checkpoints", options=options)

@@ -82,7 +82,8 @@ def train(
     validate = None
     if validation is not None:
         validate = evaluator(learner, validation, validation_episodes, validation_key, devices, micro_batch)
-    journal = Journal(RunFolder(folder) if folder is not None and hosts.is_first() else None, validate, log_every, validate_every)
+    run_folder = RunFolder(folder) if folder is not None and hosts.is_first() else None
+    journal = Journal(run_folder, validate, log_every, validate_every)
     stepper = Stepper(learner, tasks, optimizer, tasks_per_step, step_key, devices, micro_batch)
     settings = {
         **(settings or {}),

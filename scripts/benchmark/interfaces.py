@@ -12,7 +12,7 @@ import click
 import matplotlib.cbook
 import numpy as np
 from PIL import Image
-from run import RESULTS, alone, fastest, working_megabytes
+from run import RESULTS, alone, fastest, together, working_megabytes
 
 METAJAX = [sys.executable, "-m", "metajax"]
 CAP_GIGABYTES = 2
@@ -70,7 +70,7 @@ def commands():
 
 
 def one_method(name):
-    """Milliseconds with its defaults, on Omniglot if it takes characters."""
+    """A function that gives the milliseconds of each call, with the method's defaults for Omniglot."""
     import jax
 
     import metajax as mj
@@ -79,12 +79,8 @@ def one_method(name):
     from metajax.training.step import Stepper
 
     mj.use_all_cores()
-    key, settings = (
-        jax.random.key(0),
-        mj.recipes.resolve("simple-shot" if name == "meta-transfer" else name, "omniglot"),
-    )
-    if name == "meta-transfer":
-        settings |= {**mj.recipes.METHODS[name].defaults["characters"], "method": name, "train_ways": 5}
+    key, settings = jax.random.key(0), mj.recipes.resolve(name, "omniglot")
+    settings.pop("pretrained", None)  # random weights take as long
     setup = mj.recipes.setup(settings)
     stepper = Stepper(setup.learner, setup.tasks, setup.optimizer, setup.tasks_per_step, key)
     progress, _ = stepper.advance(stepper.start(key), 1)
@@ -98,7 +94,9 @@ def one_method(name):
         "adapt": (lambda: jax.block_until_ready(adapt(params, state)), 1),
         "predict": (lambda: jax.block_until_ready(predict(adapted, episode.query.x)), 1),
     }
-    return {what: 1e3 * fastest(call, 0.1) / count for what, (call, count) in calls.items()}
+    for call, _ in calls.values():
+        call()
+    return lambda: {what: 1e3 * fastest(call, 0.1) / count for what, (call, count) in calls.items()}
 
 
 def growth():
@@ -204,7 +202,7 @@ def main(parts, save):
     methods = [name for name, method in mj.recipes.METHODS.items() if "characters" in method.defaults]
     measures = {
         "commands": commands,
-        "methods": lambda: {name: alone(one_method, name) for name in methods},
+        "methods": lambda: dict(sorted(together(one_method, [methods[::2], methods[1::2]]).items())),
         "growth": lambda: alone(growth),
         "cap": lambda: alone(under_a_cap),
     }

@@ -198,6 +198,7 @@ def on_gpu():
 
 
 def replayed(call):
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             call()

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import platform
 import re
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -60,20 +61,13 @@ def time_on_cpu(side, name, variant):
     return {**timing, "megabytes": working_megabytes(call)} if platform.system() == "Linux" else timing
 
 
-def time_on_gpu(jobs, all_warm, turn):
-    """Compiling takes far longer than timing, so several processes compile at once, and then take turns."""
-    ready = {}
-    for job in jobs:
-        try:
-            ready[job] = warmed(*job)
-        except RuntimeError as error:  # a variant that cannot be captured does not compete
-            click.echo(f"{job} failed: {str(error)[:200]}", err=True)
-    all_warm.wait()
-    with turn:
-        return {
-            job: {"ms": 1e3 * fastest(call, 0.1) / steps, "first_seconds": first}
-            for job, (call, steps, first) in ready.items()
-        }
+def warmed_on_gpu(job):
+    try:
+        call, steps, first = warmed(*job)
+    except Exception as error:  # a variant that cannot be captured does not compete
+        click.echo(f"{job} failed: {str(error)[:200]}", err=True)
+        return lambda: None
+    return lambda: {"ms": 1e3 * fastest(call, 0.1) / steps, "first_seconds": first}
 
 
 def product_rate():
@@ -113,20 +107,28 @@ def alone(function, *args):
         return process.submit(function, *args).result()
 
 
-def together(jobs, processes=3):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    sides = [[job for job in jobs if job[0] == side] for side in ("ours", "peers")]
-    shares = [
-        share
-        for side, count in zip(sides, (2 * processes, processes), strict=True)
-        for i in range(count)
-        if (share := side[i::count])
-    ]
-    context = multiprocessing.get_context("spawn")
+def take_turns(prepare, jobs, all_warm, turn):
+    try:
+        timers = {job: prepare(job) for job in jobs}
+    finally:
+        all_warm.wait()
+    with turn:
+        return {job: timer() for job, timer in timers.items()}
+
+
+def together(prepare, shares):
+    """Compiling takes far longer than timing, so the shares of the jobs are prepared at once, and timed in turn."""
+    context, shares = multiprocessing.get_context("spawn"), [share for share in shares if share]
     with context.Manager() as manager, ProcessPoolExecutor(len(shares), context) as pool:
         all_warm, turn = manager.Barrier(len(shares)), manager.Lock()
-        futures = [pool.submit(time_on_gpu, share, all_warm, turn) for share in shares]
-        return {job: timing for future in futures for job, timing in future.result().items()}
+        futures = [pool.submit(take_turns, prepare, share, all_warm, turn) for share in shares]
+        return {job: timing for future in futures for job, timing in future.result().items() if timing}
+
+
+def time_on_gpu(jobs):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    ours, peers = ([job for job in jobs if job[0] == side] for side in ("ours", "peers"))
+    return together(warmed_on_gpu, [*(ours[i::6] for i in range(6)), *(peers[i::3] for i in range(3))])
 
 
 def device_kind():
@@ -147,8 +149,8 @@ def main(names, gpu, save):
         jobs |= dict.fromkeys(
             [*(("peers", peer, variant) for variant in peer_variants(peer, gpu)), ("ours", name, None)]
         )
-    with click.progressbar(jobs, hidden=gpu, file=click.get_text_stream("stderr")) as bar:
-        timings = together(list(jobs)) if gpu else {job: alone(time_on_cpu, *job) for job in bar}
+    with click.progressbar(jobs, hidden=gpu, file=sys.stderr) as bar:
+        timings = time_on_gpu(jobs) if gpu else {job: alone(time_on_cpu, *job) for job in bar}
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", *("higher", "torchopt") * (not gpu)))
     hardware = f"one {alone(device_kind)}" if gpu else f"{multiprocessing.cpu_count()} {platform.machine()} cores"
     results = {"machine": f"{hardware}, with {packages}", "second_order": list(SECOND_ORDER), "workloads": {}}

@@ -45,6 +45,8 @@ def interface_tables(results):
     methods += [[name, *(f"{ms:.1f}" for ms in times.values())] for name, times in results["methods"].items()]
     growth = [["work", "ms", "at ten times the number", "memory, MB", "at ten times"]]
     for name, (small, large) in results["growth"].items():
-        growth.append([name, *(f"{1e3 * s:.1f}" for s, _ in (small, large)), *(f"{mb:.0f}" for _, mb in (small, large))])
-    cap = "With its memory capped at {cap_gigabytes} GiB, a process trained {steps} steps on a file of {data_gigabytes} GiB."
+        growth.append(
+            [name, *(f"{1e3 * s:.1f}" for s, _ in (small, large)), *(f"{mb:.0f}" for _, mb in (small, large))]
+        )
+    cap = "Under a memory cap of {cap_gigabytes} GiB, {steps} steps trained on a file of {data_gigabytes} GiB."
     return "\n\n".join([*map(as_markdown, (commands, methods, growth)), cap.format(**results["cap"])])

@@ -36,6 +36,9 @@ CONVOLUTIONAL = {
     "omniglot-protonet": Workload("protonet", 2, 60, 1, 5, 0, 28, 1, 64, True),
     "omniglot-matching": Workload("matching", 8, 20, 1, 2, 0, 28, 1, 64, True),
     "omniglot-reptile": Workload("reptile", 4, 5, 10, 1, 5, 28, 1, 64, False),
+    # Chosen after all tuning.
+    "untuned-pooled": Workload("maml", 6, 10, 2, 3, 3, 44, 3, 48, True),
+    "untuned-strided": Workload("maml", 10, 8, 3, 5, 2, 40, 1, 40, False),
 }
 
 # Whole outer steps, with sampling and Adam.

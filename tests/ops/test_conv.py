@@ -15,8 +15,6 @@ from metajax.tracing import primitives
 from metajax.training.step import Stepper
 from tests.helpers import KEY, LINEAR, assert_close, blobs, random_episode, smooth_net, stack
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep their own kernels")
-
 
 def normal(*shapes):
     random = np.random.default_rng(0)
@@ -142,7 +140,8 @@ def test_the_accelerators_way_gives_the_same_meta_gradient(monkeypatch):
 def test_bfloat16_rounds_only_the_products_and_learns_as_well():
     (x, w), scores = normal((5, 300), (300,)), []
     rounded = [np.asarray(a.astype(jnp.bfloat16), np.float64) for a in (x, w)]
-    assert_close(mj.models.in_bfloat16(LINEAR).apply(w, x)[0], rounded[0] @ rounded[1])
+    with jax.default_matmul_precision(None):
+        assert_close(mj.models.in_bfloat16(LINEAR).apply(w, x)[0], rounded[0] @ rounded[1])
     train, test = (mj.data.episodes(split, 3, 2, 4) for split in (blobs(100).train, blobs(100).test))
     for model in (smooth_net(), mj.models.in_bfloat16(smooth_net())):
         run = mj.train(learner := mj.maml(model, inner=optax.sgd(0.5)), train, optax.adam(1e-2), 300, 8, devices=1)
@@ -161,6 +160,7 @@ def test_inside_a_users_own_shard_map():
 
 
 @pytest.mark.parametrize(("space", "padding"), [((6, 7), "SAME"), ((5, 8), "VALID"), ((7, 4), ((3, 0), (-1, 2)))])
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep their own kernels")
 def test_winograd_matches_xla(space, padding, float64, monkeypatch):
     for name, value in {"WINOGRAD_CHANNELS": 1, "WINOGRAD_PRODUCTS": 1, "CHUNK_BYTES": 2 * 42 * 4 * 3 * 8}.items():
         monkeypatch.setattr(conv, name, value)

@@ -36,7 +36,7 @@ def test_a_save_that_fails_leaves_the_last_checkpoint(accident, run, original):
     command = [sys.executable, "-B", "-c", program, "train", "--steps=4", f"--out={run}"]
     result = subprocess.run(command, capture_output=True, text=True)
     if accident == FULL_DISK:
-        assert "Is the disk full?" in result.stderr.splitlines()[-1]
+        assert "Could not write" in result.stderr.splitlines()[-1]
         assert "Traceback" not in result.stderr
     else:
         assert result.returncode == -9
@@ -44,7 +44,7 @@ def test_a_save_that_fails_leaves_the_last_checkpoint(accident, run, original):
     assert_close(mj.recipes.train(run).params, original[1].params)
 
 
-@pytest.mark.parametrize(("file", "command"), [("metrics.jsonl", "train --out"), ("best.safetensors", "eval")])
+@pytest.mark.parametrize(("file", "command"), [("metrics.jsonl", "train --out"), ("checkpoints/2.safetensors", "train --out"), ("best.safetensors", "eval")])
 def test_a_damaged_file_is_named(file, command, run):
     content = (run / file).read_bytes()
     (run / file).write_bytes(content[:-9] + b"\xff\0\0" + content[-6:])

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import metajax as mj
+from metajax.training.folder import RunFolder
 from tests.helpers import assert_close
 
 SETTINGS = {"tasks_per_step": 6, "validation_episodes": 7, "validate_every": 50, "width": 8}
@@ -47,7 +48,7 @@ def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
             time.sleep(0.02)
         hosts[1].kill()
         assert hosts[0].wait(200) != 0
-        saved = max(int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdigit())
+        saved = int(RunFolder(folder).checkpoints()[-1].stem)
         hosts = launch(tmp_path, steps := saved + 60)
         (printed, errors), (quiet, _) = (host.communicate(timeout=200) for host in hosts)
     finally:

@@ -98,7 +98,7 @@ def test_other_settings_are_refused_and_nothing_is_lost(tmp_path, change):
 
 def test_a_torn_write_leaves_the_last_checkpoint(tmp_path):
     count(tmp_path, 4)
-    (tmp_path / "checkpoints" / "6.orbax-checkpoint-tmp").mkdir()
+    (tmp_path / "checkpoints" / ".partial-1-6.safetensors").touch()
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "loss": 1}\n{"step": 8, "lo')
     assert count(tmp_path, 8).params == 8
