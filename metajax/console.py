@@ -1,5 +1,6 @@
 """How the command line and the experiment scripts behave as programs."""
 
+import gc
 import io
 import os
 import sys
@@ -15,6 +16,7 @@ from metajax.errors import DivergenceError, InputError
 @contextmanager
 def program() -> Iterator[None]:
     """Use every core and host, keep compiled code between runs, and report a user's mistake as one message."""
+    gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
     import jax
 
     from metajax.data.archives import cache_folder

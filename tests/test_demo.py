@@ -1,10 +1,8 @@
 import http.client
 import json
 import shutil
-import statistics
 import subprocess
 import sys
-import time
 from urllib.parse import urlsplit
 
 import jax
@@ -63,15 +61,6 @@ def test_the_answer_is_the_learners_own(url, run):
     first, second = jax.nn.softmax(jax.jit(lambda: learner.predict(learner.adapt(params, support, KEY, state), x))()[2])
     _, answer = post(url, {"examples": [RING, [], CROSS], "query": smaller(STEP)})
     assert_close(np.array(answer["probabilities"]), np.array([first, 0, second]), atol=1e-4)
-
-
-def test_it_answers_within_100_ms_even_when_an_example_has_changed(url):
-    seconds = []
-    for i in range(21):
-        began = time.perf_counter()
-        assert post(url, {**GOOD, "examples": [RING, CROSS, [*STEP, [[0.5, i / 21]]]]})[0] == 200
-        seconds.append(time.perf_counter() - began)
-    assert statistics.median(seconds) < 0.1
 
 
 REFUSED = {

@@ -1,8 +1,9 @@
 """A run on disk: its settings, checkpoints, logs and best weights."""
 
+import functools
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -111,14 +112,19 @@ class RunFolder:
     @contextmanager
     def logging(self, first_step: int) -> Iterator[Any]:
         """A function that appends one line, to metrics.jsonl and for TensorBoard."""
-        from tensorboardX import SummaryWriter
+        with ExitStack() as stack:
+            file = stack.enter_context(self.metrics_file.open("a", encoding="utf-8"))
 
-        board = SummaryWriter(str(self.path.resolve() / "tensorboard"), purge_step=first_step, flush_secs=10)
-        with board, self.metrics_file.open("a", encoding="utf-8") as file:
+            @functools.cache
+            def board() -> Any:
+                from tensorboardX import SummaryWriter  # up to two seconds, which the first step need not wait for
+
+                folder = str(self.path.resolve() / "tensorboard")
+                return stack.enter_context(SummaryWriter(folder, purge_step=first_step, flush_secs=10))
 
             def log(line: Line) -> None:
                 print(json.dumps(line), file=file, flush=True)
                 for name in line.keys() - {"step"}:
-                    board.add_scalar(name, line[name], line["step"])
+                    board().add_scalar(name, line[name], line["step"])
 
             yield log

@@ -62,7 +62,10 @@ class Stepper:
 
     def start(self, key: Array, params: Tree = None) -> Progress:
         """The progress at step 0, from `params` if they are given."""
-        return jax.jit(self._start, out_shardings=self.layout.everywhere)(self._source, key, params)
+        progress = jax.jit(self._start, out_shardings=self.layout.everywhere)(self._source, key, params)
+        # With the very arguments of a step, which then reuses this trace.
+        _, _, aux = jax.jit(self._gradient_at).eval_shape(progress, self._source, self._key)
+        return self.layout.replicate(progress._replace(totals=dict.fromkeys(_logged(aux.metrics), np.float32(0))))
 
     def advance(self, progress: Progress, until: int) -> tuple[Progress, DivergenceError | None]:
         """Step up to `until`, or stop before the first step that is not finite."""
@@ -90,13 +93,15 @@ class Stepper:
         params = learner.init(init_key, episode) if params is None else params
         init_state, init_carry = (getattr(learner, name, None) for name in ("init_state", "init_carry"))
         state = init_state and init_state(params, episode)
-        episodes = self._episodes(source, sample_key, sampler, 0)
-        carry_keys = jax.random.split(carry_key, self.layout.tasks)
-        carry = init_carry and jax.vmap(init_carry, (None, 0, 0))(params, episodes, carry_keys)
+        carry = None
+        if init_carry:
+            episodes, keys = (
+                self._episodes(source, sample_key, sampler, 0),
+                jax.random.split(carry_key, self.layout.tasks),
+            )
+            carry = jax.vmap(init_carry, (None, 0, 0))(params, episodes, keys)
         progress = Progress(jnp.int32(0), params, self._optimizer.init(params), state, carry, sampler, {})
-        progress = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), progress)  # no weak types
-        _, aux = jax.eval_shape(self._gradient, progress.params, episodes, key, progress.state, progress.carry)
-        return progress._replace(totals={name: jnp.zeros((), jnp.float32) for name in _logged(aux.metrics)})
+        return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), progress)  # no weak types
 
     def _episodes(self, source: Any, key: Array, sampler: Tree, step: Any) -> Tree:
         def one(shared: Tree, index: Array) -> Tree:
@@ -106,9 +111,12 @@ class Stepper:
         indices = step * self.layout.tasks + jnp.arange(self.layout.tasks)
         return map_tasks(one, (source, key, sampler), indices, self.layout)
 
-    def _step(self, old: Progress, source: Any, key: Array) -> tuple[Progress, Array]:
+    def _gradient_at(self, old: Progress, source: Any, key: Array) -> Tree:
         episodes = self._episodes(source, key, old.sampler, old.step)
-        grads, aux = self._gradient(old.params, episodes, task_keys(key, old.step)[1], old.state, old.carry)
+        return episodes, *self._gradient(old.params, episodes, task_keys(key, old.step)[1], old.state, old.carry)
+
+    def _step(self, old: Progress, source: Any, key: Array) -> tuple[Progress, Array]:
+        episodes, grads, aux = self._gradient_at(old, source, key)
         metrics = {name: values.mean(dtype=jnp.float32) for name, values in _logged(aux.metrics).items()}
         updates, optimizer = self._optimizer.update(grads, old.optimizer, old.params, value=metrics["loss"])
         params = optax.apply_updates(old.params, updates)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 import click
@@ -27,6 +28,20 @@ def seconds_of(*command, until=None, **env):
         seconds = time.perf_counter() - began
     assert process.returncode == 0, command
     return seconds
+
+
+def demo_seconds(run):
+    """The slowest of 50 answers, each to a changed example and query."""
+    with subprocess.Popen([*METAJAX, "demo", str(run)], stdout=subprocess.PIPE, text=True) as server:
+        url, times = f"{server.stdout.readline().strip()}predict", []
+        loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        for drawings in np.random.default_rng(0).random((50, 4, 2, 40, 2)).tolist():
+            body = json.dumps({"examples": drawings[1:], "query": drawings[0]}).encode()
+            began = time.perf_counter()
+            loopback.open(urllib.request.Request(url, body, {"Content-Type": "application/json"})).read()
+            times.append(time.perf_counter() - began)
+        server.terminate()
+    return max(times)
 
 
 def commands():
@@ -54,6 +69,7 @@ def commands():
                 *train, until=folder / state / "metrics.jsonl", **cache
             )
             times[f"eval, 1,000 episodes, {state}"] = seconds_of(*METAJAX, "eval", folder / state, **cache)
+        times["demo, the slowest of 50 answers"] = demo_seconds(folder / "warm")
         for label, support in {
             "50 small photos, cold": "small",
             "50 photos of 12 megapixels": "12-megapixel",

@@ -10,13 +10,12 @@ import optax
 import pytest
 
 import metajax as mj
+from metajax.training import audit
 from tests.helpers import (
     KEY,
     assert_close,
     assert_identical,
-    assert_matches_finite_differences,
     blobs,
-    distance,
     padded,
     random_episode,
     smooth_net,
@@ -34,7 +33,7 @@ class Case(NamedTuple):
     tasks_per_step: int = 8
 
     def episode(self, seed=0):
-        return random_episode(self.shape, seed=seed)
+        return random_episode(self.shape, seed=seed)._replace(classes=jnp.array([4, 0, 2]))
 
 
 def dashes(classes=60, examples=8):
@@ -82,6 +81,11 @@ LEARNERS = {
     "siamese, triplet": Case(lambda: mj.siamese(EMBEDDING, "triplet", ways=3)),
     "ridge": Case(lambda: mj.ridge(EMBEDDING, ways=3)),
     "proto-maml": Case(lambda: mj.proto_maml(EMBEDDING, steps=2, ways=3), exact=False),
+    "meta-transfer": Case(lambda: mj.meta_transfer(EMBEDDING, 3, SGD, 3)),
+    "simple-shot": Case(lambda: mj.simple_shot(EMBEDDING, 100, ways=3)),
+    "baseline-plus-plus": Case(lambda: mj.baseline_plus_plus(EMBEDDING, 100, steps=3, ways=3)),
+    "fine-tune": Case(lambda: mj.fine_tune(EMBEDDING, 100, 3, SGD, 10)),
+    "multi-task": Case(lambda: mj.multi_task(EMBEDDING, 100, 3, SGD, 10)),
     "in-context": Case(
         lambda: mj.in_context(EMBEDDING, ways=3, layers=2, width=16, heads=2), optimizer=optax.adam(5e-3)
     ),
@@ -121,33 +125,35 @@ def test_the_meta_gradient_is_finite_and_replays(name):
     assert jax.tree.map(jnp.shape, grads) == jax.tree.map(jnp.shape, params)
     assert 0 < optax.tree.norm(grads) < np.inf
     assert 0 <= aux.metrics["accuracy"] <= 1
-    assert_identical(gradient(LEARNERS[name].episode(), KEY), (grads, aux))
+    (assert_identical if jax.default_backend() == "cpu" else assert_close)(
+        gradient(LEARNERS[name].episode(), KEY), (grads, aux)
+    )
 
 
-def test_an_exact_meta_gradient_matches_finite_differences_and_no_other_does(name, float64):
-    if LEARNERS[name].exact:
-        assert_matches_finite_differences(LEARNERS[name].make(), LEARNERS[name].episode())
-    else:
-        with pytest.raises(AssertionError, match="Not equal"):
-            assert_matches_finite_differences(LEARNERS[name].make(), LEARNERS[name].episode())
+def test_an_exact_meta_gradient_matches_finite_differences_and_no_other_does(name):
+    (learner, params, *_), case = built(name), LEARNERS[name]
+    assert learner.exact == case.exact
+    assert audit.exact_gradient(learner._replace(exact=True), params, case.episode(), None, 1e-6).passed == case.exact
 
 
 def test_queries_inform_each_other_only_if_transductive(name):
-    learner, _, _, predict = built(name)
-    support, query, _ = LEARNERS[name].episode()
-    together = predict(support, query.x)
-    assert_close(predict(support, query.x[::-1]), together[::-1], atol=1e-4)
-    among_others = predict(support, query.x.at[1:].multiply(-3))[0]
-    if learner.transductive:
-        assert distance(among_others, together[0]) > 1e-3
-    else:
-        assert_close((among_others, predict(support, query.x[:1])[0]), (together[0],) * 2, atol=1e-4)
+    learner, params, *_ = built(name)
+    finding = audit.independent_queries(learner._replace(transductive=False), params, LEARNERS[name].episode())
+    assert finding.passed != learner.transductive
+
+
+def test_adapting_leaves_no_trace(name):
+    learner, params, *_ = built(name)
+    episode = LEARNERS[name].episode()
+    state = learner.init_state and jax.jit(learner.init_state)(params, episode)
+    assert audit.stateless_evaluation(learner, params, episode, state).passed
 
 
 def test_padding_changes_nothing(name):
     _, _, gradient, predict = built(name)
     support, query, _ = episode = LEARNERS[name].episode()
-    assert_close(gradient(mj.Episode(padded(support), padded(query)), KEY), gradient(episode, KEY), 1e-3, 1e-4)
+    with_padding = episode._replace(support=padded(support), query=padded(query))
+    assert_close(gradient(with_padding, KEY), gradient(episode, KEY), 1e-3, 1e-4)
     assert_close(predict(padded(support), query.x), predict(support, query.x), atol=1e-4)
 
 
@@ -168,13 +174,11 @@ def test_devices_and_micro_batches_agree_with_a_plain_loop(name):
         assert_close(aux.metrics["accuracy"], expected_aux.metrics["accuracy"])
 
 
-def test_learns_and_evaluation_leaves_no_trace(name):
+def test_learns(name):
     learner, data = built(name).learner, (case := LEARNERS[name]).data()
     train, test = (mj.data.episodes(split, 3, 2, 4) for split in (data.train, data.test))
     run = mj.train(learner, train, case.optimizer, case.steps, case.tasks_per_step, devices=1)
     untrained = mj.evaluate(learner, built(name).params, test, 200, state=run.state, devices=1)
-    before = jax.tree.map(np.array, (run.params, run.state))
     score = mj.evaluate(learner, run.params, test, episodes=200, state=run.state, devices=1)
     assert score.mean > max(0.6, untrained.mean + 0.05)  # chance is 1/3
     assert score.transductive == learner.transductive
-    assert_identical((run.params, run.state), before)

@@ -44,7 +44,10 @@ def test_a_save_that_fails_leaves_the_last_checkpoint(accident, run, original):
     assert_close(mj.recipes.train(run).params, original[1].params)
 
 
-@pytest.mark.parametrize(("file", "command"), [("metrics.jsonl", "train --out"), ("checkpoints/2.safetensors", "train --out"), ("best.safetensors", "eval")])
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [("metrics.jsonl", "train --out"), ("checkpoints/2.safetensors", "train --out"), ("best.safetensors", "eval")],
+)
 def test_a_damaged_file_is_named(file, command, run):
     content = (run / file).read_bytes()
     (run / file).write_bytes(content[:-9] + b"\xff\0\0" + content[-6:])
