@@ -32,6 +32,7 @@ class Part(NamedTuple):
 
 
 def as_part(adapt: Part | Selection) -> Part:
+    """A selection as the part that adapts those weights themselves."""
     return adapt if isinstance(adapt, Part) else Part(adapt)
 
 

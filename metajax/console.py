@@ -12,17 +12,21 @@ import click
 
 from metajax.errors import DivergenceError, InputError
 
+MOST_PIXELS = 500_000_000  # above any camera's; Pillow's own limit is below some phones'
+
 
 @contextmanager
 def program() -> Iterator[None]:
     """Use every core and host, keep compiled code between runs, and report a user's mistake as one message."""
     gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
     import jax
+    from PIL import Image
 
     from metajax.data.archives import cache_folder
     from metajax.training import hosts
     from metajax.training.devices import use_all_cores
 
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # it refuses at twice this
     with suppress(InputError):  # called from a program that already uses JAX
         use_all_cores()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

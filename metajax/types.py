@@ -28,7 +28,7 @@ class Episode(NamedTuple):
 class Aux(NamedTuple):
     """What a learner's loss returns beside its value."""
 
-    metrics: Metrics
+    metrics: Metrics  # `train` logs their means, but for whole numbers, which are for a source that learns
     state: Tree = None  # shared and not differentiated; averaged over tasks
     carry: Tree = None  # belongs to one task slot and outlives the step; never averaged
 

@@ -20,6 +20,8 @@ PRIOR_EXAMPLES = 2  # how many examples' worth of belief that a column varies as
 
 
 class Calibration(NamedTuple):
+    """What turns cosines into probabilities, and into "none of these"."""
+
     temperature: float  # divides the cosines
     threshold: float | None = None  # an input of lower `familiarity` is none of the classes
 

@@ -28,7 +28,7 @@ def contact_sheet(classifier: Classifier, encoded: Encoded, predictions: Sequenc
     def show(axes: Any, picture: Any, *lines: str, **style: Any) -> None:
         axes.imshow(picture)
         axes.set_axis_off()
-        title = "\n".join(line if len(line) <= 22 else f"{line[:21]}…" for line in map(printable, lines))
+        title = "\n".join(line if len(line) <= 18 else f"{line[:17]}…" for line in map(printable, lines))
         axes.set_title(title, fontsize=8, parse_math=False, **style)
 
     for (first, *others), picture, prediction, neighbours in zip(

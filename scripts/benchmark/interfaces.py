@@ -69,6 +69,18 @@ def commands():
                 *train, until=folder / state / "metrics.jsonl", **cache
             )
             times[f"eval, 1,000 episodes, {state}"] = seconds_of(*METAJAX, "eval", folder / state, **cache)
+        prototypes = [
+            *METAJAX,
+            "train",
+            "--method=protonet",
+            "--data=omniglot",
+            "--steps=1",
+            f"--out={folder / 'nearest'}",
+        ]
+        seconds_of(*prototypes, "--set=validation_episodes=1", **cache)
+        times["eval of prototypes, 10,000 episodes, cold"] = seconds_of(
+            *METAJAX, "eval", folder / "nearest", "--episodes=10000", **cache
+        )
         times["demo, the slowest of 50 answers"] = demo_seconds(folder / "warm")
         for label, support in {
             "50 small photos, cold": "small",

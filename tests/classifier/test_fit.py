@@ -2,6 +2,8 @@ import csv
 import json
 import re
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +140,22 @@ def test_a_mistake_is_one_message_and_loses_nothing(command, message, photos, ti
     assert result.exit_code == 1
     assert re.search(message, result.stderr)
     assert (photos / "red/0.png").read_bytes() == before
+
+
+@pytest.mark.parametrize(("side", "cause"), [(15_000, "truncated"), (30_000, "exceeds limit of 500000000")])
+def test_only_more_pixels_than_any_camera_has_are_refused_unread(side, cause, photos, tiny_backbone):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)
+    start = (photos / "red/0.png").read_bytes()[:12] + header + struct.pack(">I", zlib.crc32(header))
+    (photos / "red/huge.png").write_bytes(start + b"\0\0\0\x09IDAT")
+    assert re.search(f"huge.png.*{cause}", metajax(f"fit photos --out file --backbone {tiny_backbone}").stderr)
+
+
+def test_a_damaged_classifier_is_refused_by_name(photos, tiny_backbone):
+    mj.fit(photos, backbone=tiny_backbone).save("birds")
+    whole = Path("birds").read_bytes()
+    for content in (whole[:-100], whole[:-1] + bytes([whole[-1] ^ 1])):
+        Path("birds").write_bytes(content)
+        assert re.search("birds is.*damaged", metajax("predict birds photos").stderr)
 
 
 def test_a_table_is_matched_by_column_names_and_class_names(tmp_path, monkeypatch):
