@@ -1,5 +1,6 @@
 """Trees of arrays on disk. Nothing is pickled, and a file is replaced whole or not at all."""
 
+import errno
 import json
 import os
 import zlib
@@ -87,7 +88,14 @@ def save(path: Path, tree: Tree, **details: Any) -> None:
     """One safetensors file, with JSON `details` and the format version in its metadata."""
     arrays = to_arrays(tree)
     metadata = {"metajax": json.dumps({"format": FORMAT, "crc32": _checksum(arrays), **details})}
-    write_bytes(path, safetensors.numpy.save(arrays, metadata))
+    with replacing(path) as partial:
+        partial.touch()
+        usual = partial.stat().st_mode
+        try:
+            safetensors.numpy.save_file(arrays, partial, metadata)  # with no copy in memory
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from error
+        partial.chmod(usual)  # safetensors makes it private
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
