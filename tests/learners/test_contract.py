@@ -15,6 +15,7 @@ from tests.helpers import (
     KEY,
     assert_close,
     assert_identical,
+    assert_matches_finite_differences,
     blobs,
     padded,
     random_episode,
@@ -134,12 +135,19 @@ def test_an_exact_meta_gradient_matches_finite_differences_and_no_other_does(nam
     (learner, params, *_), case = built(name), LEARNERS[name]
     assert learner.exact == case.exact
     assert audit.exact_gradient(learner._replace(exact=True), params, case.episode(), None, 1e-6).passed == case.exact
+    # The audit needs one direction to agree. These networks are smooth, so all must; frozen weights have no slope.
+    if case.exact and name != "meta-transfer":
+        with jax.enable_x64():
+            assert_matches_finite_differences(case.make(), case.episode())
 
 
 def test_queries_inform_each_other_only_if_transductive(name):
-    learner, params, *_ = built(name)
+    learner, params, _, predict = built(name)
     finding = audit.independent_queries(learner._replace(transductive=False), params, LEARNERS[name].episode())
     assert finding.passed != learner.transductive
+    if not learner.transductive:
+        support, query, _ = LEARNERS[name].episode()
+        assert_close(predict(support, query.x[:1])[0], predict(support, query.x)[0], atol=1e-4)
 
 
 def test_adapting_leaves_no_trace(name):
@@ -179,6 +187,8 @@ def test_learns(name):
     train, test = (mj.data.episodes(split, 3, 2, 4) for split in (data.train, data.test))
     run = mj.train(learner, train, case.optimizer, case.steps, case.tasks_per_step, devices=1)
     untrained = mj.evaluate(learner, built(name).params, test, 200, state=run.state, devices=1)
+    before = jax.tree.map(np.array, (run.params, run.state))
     score = mj.evaluate(learner, run.params, test, episodes=200, state=run.state, devices=1)
     assert score.mean > max(0.6, untrained.mean + 0.05)  # chance is 1/3
     assert score.transductive == learner.transductive
+    assert_identical((run.params, run.state), before)
