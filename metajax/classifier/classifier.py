@@ -74,7 +74,7 @@ class Classifier:
                 Prediction(name, None, {}, value)
                 for name, value in zip(encoded.names, self._values(encoded), strict=True)
             ]
-        shares = np.asarray(jax.nn.softmax(self._outputs(self._support, encoded.x)[:, : len(self.names)]))
+        shares = np.asarray(jax.nn.softmax(self._outputs(self._adapted, encoded.x)[:, : len(self.names)]))
         labels: Any = np.array(self.names, object)[shares.argmax(1)]
         if reject and self.calibration:
             labels[np.asarray(familiarity(self._support, encoded.x, len(self.names))) < self.calibration.threshold] = (
@@ -91,7 +91,7 @@ class Classifier:
         if isinstance(self.reader, Rows):
             table = tables.read(path)
             truth = table.text(table.roles(tables.Columns(label, features=self.reader.features)).label)
-            encoded = self.encode(path)
+            encoded = self.reader.encode([table])
         else:
             _, names, files = zip(*folders.listing(path), strict=True)
             truth, encoded = np.array(names), self.reader.encode_files(files)
@@ -119,7 +119,7 @@ class Classifier:
 
         def described(x: Any) -> Array:
             if self.run:
-                x = self._outputs(self._support, x)[:, : len(self.names)]
+                x = self._outputs(self._adapted, x)[:, : len(self.names)]
                 x = x - x.mean(1, keepdims=True)
             return unit(x)
 
@@ -156,9 +156,13 @@ class Classifier:
         )
         return lambda support: adapt(params, state, support), jax.jit(learner.predict)
 
-    def _outputs(self, support: Batch, x: np.ndarray) -> np.ndarray:
-        adapt, predict = self._compiled
-        adapted = adapt(support)
+    @cached_property
+    def _adapted(self) -> Tree:
+        adapt, _ = self._compiled
+        return adapt(self._support)
+
+    def _outputs(self, adapted: Tree, x: np.ndarray) -> np.ndarray:
+        _, predict = self._compiled
         size = min(CHUNK, 1 << (len(x) - 1).bit_length())  # few shapes, and so few compilations
         chunks = [np.resize(x[first : first + size], (size, *x.shape[1:])) for first in range(0, len(x), size)]
         outputs = np.concatenate([predict(adapted, chunk) for chunk in chunks])[: len(x)]
@@ -169,12 +173,12 @@ class Classifier:
     def _values(self, encoded: Encoded) -> list[float]:
         x, y, _, targets, _ = self.examples
         assert isinstance(self.reader, Rows) and targets is not None and encoded.tasks is not None
-        values = np.zeros(len(encoded.x))
+        (adapt, _), values = self._compiled, np.zeros(len(encoded.x))
         for task in np.unique(encoded.tasks).tolist():
             if task not in self.names:
                 raise InputError(f"There were no examples of the task {task!r} when fitting.")
             own, asked = y == self.names.index(task), encoded.tasks == task
-            values[asked] = self._outputs(Batch(x[own], targets[own]), encoded.x[asked])[:, 0]
+            values[asked] = self._outputs(adapt(Batch(x[own], targets[own])), encoded.x[asked])[:, 0]
         mean, deviation = self.reader.scaling
         return (mean[-1] + deviation[-1] * values).tolist()
 

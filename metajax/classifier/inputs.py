@@ -86,12 +86,15 @@ class Rows:
     scaling: Sequence[list[float]]
     task: str = ""
 
-    def encode(self, inputs: Sequence[Input]) -> Encoded:
+    def encode(self, inputs: Sequence[Input | tables.Table]) -> Encoded:
         """CSV files, and arrays whose columns are in the order of `features`."""
         names, x, tasks = zip(*(row for item in inputs for row in self._rows(item)), strict=True)
         return Encoded(list(names), tables.Scaling(*self.scaling)(np.array(x)), tasks=np.array(tasks))
 
-    def _rows(self, item: Input) -> Iterable[tuple[str, np.ndarray, str]]:
+    def _rows(self, item: Input | tables.Table) -> Iterable[tuple[str, np.ndarray, str]]:
+        if isinstance(item, tables.Table):
+            tasks = item.text(self.task) if self.task else [""] * len(item.lines)
+            return zip([f"{item.path}:{line}" for line in item.lines], item.numbers(self.features), tasks, strict=True)
         if not isinstance(item, str | PathLike):
             x = np.atleast_2d(np.asarray(item, float))
             if x.shape[1:] != (len(self.features),) or not np.isfinite(x).all() or not x.size or self.task:
@@ -100,6 +103,4 @@ class Rows:
             return [(f"row {i}", row, "") for i, row in enumerate(x)]
         if not tables.is_table(path := Path(item).expanduser()):
             raise InputError(f"This classifier takes CSV files, which {path} is not.")
-        table = tables.read(path)
-        tasks = table.text(self.task) if self.task else [""] * len(table.lines)
-        return zip([f"{path}:{line}" for line in table.lines], table.numbers(self.features), tasks, strict=True)
+        return self._rows(tables.read(path))

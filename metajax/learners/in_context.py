@@ -16,7 +16,7 @@ from metajax import batches, losses
 from metajax.errors import InputError, require_at_least
 from metajax.learners.metric_based import Head, metric_based
 from metajax.models import transformer
-from metajax.models.network import as_network
+from metajax.models.wrappers import flattened
 from metajax.types import Aux, Batch, Episode, Learner, Network, Tree
 
 
@@ -37,7 +37,7 @@ def in_context(
         return metric_based(model, _classifier(init, ways), ways=ways, **options)
     if options:
         raise InputError(f"Only a classifier takes {', '.join(options)}. Pass ways= to make one.")
-    return _regression(as_network(model), init)
+    return _regression(flattened(model), init)
 
 
 def _classifier(init: Any, ways: int) -> Head:
@@ -56,8 +56,7 @@ def _classifier(init: Any, ways: int) -> Head:
 
 def _regression(network: Network, init_transformer: Any) -> Learner:
     def embed(params: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        z, statistics = network.apply(params["embedding"], x, **modes)
-        return _rows(z), statistics
+        return network.apply(params["embedding"], x, **modes)
 
     def init(key: Array, episode: Episode) -> Tree:
         x, y, _ = batches.checked_episode(episode).support

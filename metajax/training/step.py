@@ -95,10 +95,8 @@ class Stepper:
         state = init_state and init_state(params, episode)
         carry = None
         if init_carry:
-            episodes, keys = (
-                self._episodes(source, sample_key, sampler, 0),
-                jax.random.split(carry_key, self.layout.tasks),
-            )
+            episodes = self._episodes(source, sample_key, sampler, 0)
+            keys = jax.random.split(carry_key, self.layout.tasks)
             carry = jax.vmap(init_carry, (None, 0, 0))(params, episodes, keys)
         progress = Progress(jnp.int32(0), params, self._optimizer.init(params), state, carry, sampler, {})
         return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), progress)  # no weak types
