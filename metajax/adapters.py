@@ -20,7 +20,7 @@ from metajax.types import Tree
 Selection = Any
 
 
-class Part(NamedTuple):
+class Adapter(NamedTuple):
     """What the inner loop changes in place of the chosen weights: they themselves, or adapters on them.
 
     Its functions see the weights with None at each leaf that `where` leaves out.
@@ -31,12 +31,12 @@ class Part(NamedTuple):
     init: Callable[[Array, Tree], Tree] | None = None  # (key, chosen) -> the adapters' meta-learned start
 
 
-def as_part(adapt: Part | Selection) -> Part:
-    """A selection as the part that adapts those weights themselves."""
-    return adapt if isinstance(adapt, Part) else Part(adapt)
+def as_adapter(adapt: Adapter | Selection) -> Adapter:
+    """A selection as the adapter that changes those weights themselves."""
+    return adapt if isinstance(adapt, Adapter) else Adapter(adapt)
 
 
-def low_rank(rank: int, where: Selection = "all") -> Part:
+def low_rank(rank: int, where: Selection = "all") -> Adapter:
     """Adapt W + A·B of the given rank for each chosen matrix or kernel W (LoRA, Hu et al. 2021).
 
     B starts at zero, so the model starts unchanged. Chosen vectors, such as biases, stay as they are.
@@ -59,10 +59,10 @@ def low_rank(rank: int, where: Selection = "all") -> Part:
     def merge(chosen: Tree, fast: Tree) -> Tree:
         return jax.tree.map(lambda w, f: w if f is None else w + (f["a"] @ f["b"]).reshape(w.shape), chosen, fast)
 
-    return Part(where, merge, init)
+    return Adapter(where, merge, init)
 
 
-def scale_and_shift(where: Selection = "all") -> Part:
+def scale_and_shift(where: Selection = "all") -> Adapter:
     """Adapt W ⊙ Φ₁ for each chosen matrix or kernel W, and b + Φ₂ for each vector b (Sun et al. 2019).
 
     A kernel has one scale for each pair of channels, and a matrix one for each output. The model starts unchanged.
@@ -71,7 +71,7 @@ def scale_and_shift(where: Selection = "all") -> Part:
     def start(w: Array) -> Array:
         return jnp.zeros_like(w) if w.ndim < 2 else jnp.ones(w.shape[-2 if w.ndim > 2 else -1 :], w.dtype)
 
-    return Part(
+    return Adapter(
         where,
         merge=lambda chosen, fast: jax.tree.map(lambda w, f: w + f if w.ndim < 2 else w * f, chosen, fast),
         init=lambda key, chosen: jax.tree.map(start, chosen),

@@ -107,7 +107,7 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, damaged or not a file that metajax saved ({error}).") from error
     check_format(details.get("format"), path)
-    if details.pop("crc32", None) not in (None, _checksum(arrays)):
+    if details.pop("crc32", None) != _checksum(arrays):
         raise InputError(f"{path} is damaged: its arrays do not match their checksum.")
     return arrays, details
 

@@ -50,13 +50,37 @@ class Learner(NamedTuple):
     frozen: Callable[..., Tree] | None = None  # (params, episode) -> True at leaves the trainer must not move
     score: Callable[[Array, Batch], Metrics] | None = None  # (outputs, query); None is `losses.score`
     test: Callable[..., Metrics] | None = None  # (params, episode, key): `evaluate` without `adapt`, `predict`
-    # (params, x, state) -> embeddings, or None if they depend on the episode. `on_embeddings` takes them as x,
-    # and `evaluate` may use it in this learner's place; so if you replace `predict` or `score`, drop `embed`.
-    embed: Callable[..., Array | None] | None = None
-    on_embeddings: "Learner | None" = None
+    embed: Callable[..., Array | None] | None = None  # (params, x, state); None if it depends on the episode
+    shortcut: "Shortcut | None" = None
     adapts_with_state: bool = False  # whether evaluation needs the trained state
     exact: bool = True  # whether the meta-gradient is the derivative of `loss`, which `audit` then checks
     transductive: bool = False  # whether queries inform each other; `predict` then takes their `mask=`
+
+    def with_shortcut(self, learner: "Learner", params: Callable[[Tree], Tree]) -> "Learner":
+        """Declare that `learner`, on what `embed` gives and with `params(own params)`, scores as this one does."""
+        return self._replace(shortcut=Shortcut(learner, params, _tested_functions(self)))
+
+    def changed(self, change: Callable[["Learner"], "Learner"]) -> "Learner":
+        """`change(self)`, keeping the shortcut, for a change that treats examples and embeddings alike."""
+        if not (self.shortcut and self.shortcut.holds_for(self)):
+            return change(self)
+        return change(self).with_shortcut(change(self.shortcut.learner), self.shortcut.params)
+
+
+class Shortcut(NamedTuple):
+    """A learner over embeddings, with which `evaluate` need embed each example only once."""
+
+    learner: Learner
+    params: Callable[[Tree], Tree]
+    stands_for: tuple[Any, ...]
+
+    def holds_for(self, learner: Learner) -> bool:
+        """It lapses once a function that it stands for has been replaced."""
+        return self.stands_for == _tested_functions(learner)
+
+
+def _tested_functions(learner: Learner) -> tuple[Any, ...]:
+    return learner.embed, learner.adapt, learner.predict, learner.score, learner.test
 
 
 class Model(NamedTuple):

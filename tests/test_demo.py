@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
-from metajax.demo.classifier import Classifier
+from metajax.demo.classifier import DrawingClassifier
 from metajax.demo.drawings import MOST_POINTS, parsed, rendered
 from metajax.demo.server import MOST_BYTES, Server
 from tests.helpers import KEY, assert_close
@@ -116,7 +116,7 @@ def test_other_learners_and_shapes_tell_queries_apart(method, choices, shape):
     settings = {**mj.recipes.resolve(method, "glyphs", width=8, **choices), "example_shape": shape}
     learner, batch = mj.recipes.METHODS[method].learner(settings), mj.Batch(np.ones((5, *shape), "f"), np.arange(5))
     params = jax.jit(learner.init)(KEY, mj.Episode(batch, batch))
-    classifier = Classifier(mj.recipes.Trained(learner, params, None, settings, 0))
+    classifier = DrawingClassifier(mj.recipes.Trained(learner, params, None, settings, 0))
     answers = np.array([classifier.answer({**GOOD, "query": query}) for query in GOOD["examples"]])
     assert answers.argmax(1).tolist() == [0, 1, 2]
     assert_close(answers.sum(1), 1)
@@ -124,7 +124,7 @@ def test_other_learners_and_shapes_tell_queries_apart(method, choices, shape):
 
 def test_a_regression_and_a_taken_port_are_refused(url):
     with pytest.raises(mj.InputError, match="needs a run on images"):
-        Classifier(mj.recipes.Trained(None, None, None, mj.recipes.resolve("maml", "sinusoid"), 0))
+        DrawingClassifier(mj.recipes.Trained(None, None, None, mj.recipes.resolve("maml", "sinusoid"), 0))
     with pytest.raises(mj.InputError, match="Choose another"):
         Server(None, urlsplit(url).port)
 

@@ -14,7 +14,7 @@ SOURCE = Path(mj.__file__).parent
 # A module may import from its own layer and from those before it.
 LAYERS = [
     {"errors", "types", "tabulate"},
-    {"batches", "losses", "tracing", "ops"},
+    {"batches", "losses", "tracing", "task_sources", "ops"},
     {"gradients", "rules", "adapters", "inner_loop", "models", "data", "storage"},
     {"learners", "optimizers", "soft", "augment"},
     {"training", "plots"},

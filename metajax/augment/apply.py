@@ -10,6 +10,7 @@ from jax import Array
 
 from metajax import batches
 from metajax.errors import InputError, require_at_least
+from metajax.task_sources import as_pytree
 from metajax.types import Batch, Episode, Learner, Tasks, Tree
 
 Transform = Callable[[Array, Array], Array]  # (key, one example) -> another of its class, shape and type
@@ -54,26 +55,20 @@ def enlarged(learner: Learner, transform: Transform, copies: int = 8) -> Learner
         query = episode.query._replace(x=batches.as_inputs(episode.query.x))
         return learner.loss(params, Episode(enlarge(episode.support, key), query, episode.classes), key, **state)
 
-    # `evaluate` would take the shortcut of embeddings, and never see a variant.
-    return learner._replace(adapt=adapt, loss=loss, embed=None, on_embeddings=None)
+    return learner._replace(adapt=adapt, loss=loss)
 
 
 def tasks(source: Tasks, transform: Transform) -> Tasks:
     """The source's own episodes, key for key, with each support and query example transformed afresh."""
-    arrays_only = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(source))
     kind = _AugmentedList if hasattr(source, "episode") else _Augmented
-    return kind(source if arrays_only else jax.tree_util.Partial(lambda: source), transform)
+    return kind(as_pytree(source), transform)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class _Augmented:
-    held: Any  # the source; or if that is no pytree of arrays, a pytree with no leaves that returns it
+    source: Any
     transform: Transform = field(metadata={"static": True})
-
-    @property
-    def source(self) -> Any:
-        return self.held() if isinstance(self.held, jax.tree_util.Partial) else self.held
 
     @property
     def fingerprint(self) -> str:

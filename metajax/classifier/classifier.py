@@ -18,7 +18,7 @@ from metajax.data import folders, tables
 from metajax.errors import DivergenceError, InputError
 from metajax.learners.metric_based import unit
 from metajax.recipes.runs import Trained, restored
-from metajax.training.meta_grad import given
+from metajax.training.evaluate import predictor
 from metajax.types import Batch, Tree
 
 CHUNK = 256  # queries per compiled call
@@ -77,9 +77,8 @@ class Classifier:
         shares = np.asarray(jax.nn.softmax(self._outputs(self._adapted, encoded.x)[:, : len(self.names)]))
         labels: Any = np.array(self.names, object)[shares.argmax(1)]
         if reject and self.calibration:
-            labels[np.asarray(familiarity(self._support, encoded.x, len(self.names))) < self.calibration.threshold] = (
-                None
-            )
+            familiar = np.asarray(familiarity(self._support, encoded.x, len(self.names)))
+            labels[familiar < self.calibration.threshold] = None
         return [
             Prediction(name, label, dict(zip(self.names, row.tolist(), strict=True)))
             for name, label, row in zip(encoded.names, labels, shares, strict=True)
@@ -107,9 +106,8 @@ class Classifier:
         rows = np.flatnonzero(np.isin(y, spare))
         if targets is not None or not len(rows):
             return None
-        rows = rows[
-            np.linspace(0, len(rows) - 1, min(len(rows), HELD_OUT_OF_A_RUN if self.run else HELD_OUT), dtype=int)
-        ]
+        count = min(len(rows), HELD_OUT_OF_A_RUN if self.run else HELD_OUT)
+        rows = rows[np.linspace(0, len(rows) - 1, count, dtype=int)]
         adapt, predict = self._compiled
         right = [predict(adapt(Batch(x, y, groups != groups[i])), x[i : i + 1]).argmax() == y[i] for i in rows]
         return {"accuracy": float(np.mean(right)), "examples": len(rows)}
@@ -146,15 +144,10 @@ class Classifier:
     @cached_property
     def _compiled(self) -> tuple[Callable[[Batch], Tree], Callable[[Tree, Any], Array]]:
         if self.run:
-            learner, params, state, *_ = self.run
-        else:
-            ways = len(self.names)
-            learner = cosine_head(self.calibration.temperature, ways) if self.calibration else gaussian_head(ways)
-            params, state = {"embedding": {}, "head": {}}, None
-        adapt = jax.jit(
-            lambda params, state, support: learner.adapt(params, support, jax.random.key(0), **given(state=state))
-        )
-        return lambda support: adapt(params, state, support), jax.jit(learner.predict)
+            return predictor(self.run.learner, self.run.params, self.run.state)
+        ways = len(self.names)
+        head = cosine_head(self.calibration.temperature, ways) if self.calibration else gaussian_head(ways)
+        return predictor(head, {"embedding": {}, "head": {}}, None)
 
     @cached_property
     def _adapted(self) -> Tree:

@@ -16,7 +16,6 @@ from metajax.data import folders, tables
 from metajax.data.classes import by_class
 from metajax.errors import InputError
 from metajax.recipes.method import REGRESSION
-from metajax.recipes.methods import method_named
 from metajax.recipes.runs import Trained, open_run
 
 WIDEST_TABLE = 4_096  # columns of features, whose covariance is inverted
@@ -44,7 +43,7 @@ def fit(
         raise InputError(f"There is no folder or file {path}.")
     if (backbone or validation) and (run or tables.is_table(path)):
         raise InputError("A backbone and its validation classes are for pictures, and take the place of a run.")
-    trained = None if run is None else _inductive(run if isinstance(run, Trained) else open_run(run))
+    trained = None if run is None else (run if isinstance(run, Trained) else open_run(run)).inductive()
     if tables.is_table(path):
         classifier = _from_table(tables.read(path), columns or tables.Columns(), trained)
     elif columns and any(columns):
@@ -132,11 +131,3 @@ def _require_classes(names: set[str], run: Trained | None, path: Path) -> None:
         raise InputError(
             f"The run's model has {run.most_ways} outputs, too few for the {len(names)} classes of {path}."
         )
-
-
-def _inductive(run: Trained) -> Trained:
-    """A transductive model would answer differently for each choice of other inputs."""
-    if not run.learner.transductive:
-        return run
-    settings = {**run.settings, "norm": "support"}
-    return run._replace(learner=method_named(settings["method"]).learner(settings), settings=settings)

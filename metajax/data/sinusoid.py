@@ -14,24 +14,20 @@ from metajax.types import Batch, Episode
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Sinusoids:
-    """y = A·sin(x − p), with A in [0.1, 5], p in [0, `max_phase`] and x in [−5, 5], all uniform."""
+    """y = A·sin(x − p), with A in [0.1, 5], p in [0, π] and x in [−5, 5], all uniform."""
 
     shots: int
     queries: int
-    max_phase: float
-
-    @property
-    def fingerprint(self) -> str:
-        return f"sinusoid, phase to {self.max_phase:.4f}"
+    fingerprint = "sinusoid"
 
     def sample(self, key: Array) -> Episode:
         draws = jax.random.uniform(key, (2 + self.shots + self.queries, 1))
-        amplitude, phase, x = 0.1 + 4.9 * draws[0], self.max_phase * draws[1], 10 * draws[2:] - 5
+        amplitude, phase, x = 0.1 + 4.9 * draws[0], math.pi * draws[1], 10 * draws[2:] - 5
         y = amplitude * jnp.sin(x - phase)
         return Episode(Batch(x[: self.shots], y[: self.shots]), Batch(x[self.shots :], y[self.shots :]))
 
 
-def sinusoids(shots: int = 10, queries: int = 10, max_phase: float = math.pi) -> Sinusoids:
+def sinusoids(shots: int = 10, queries: int = 10) -> Sinusoids:
     """Episodes of `shots` and `queries` points on a random wave. `x` and `y` are `float[n, 1]`."""
     require_at_least(1, shots=shots, queries=queries)
-    return Sinusoids(shots, queries, max_phase)
+    return Sinusoids(shots, queries)

@@ -4,46 +4,33 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from metajax.demo.drawings import Drawing, parsed, rendered
 from metajax.errors import DivergenceError, InputError
 from metajax.recipes.runs import Trained
-from metajax.training.meta_grad import given
+from metajax.training.evaluate import predictor
 from metajax.types import Batch, Tree
 
 MOST_CLASSES = 10
 
 
-class Classifier:
+class DrawingClassifier:
     """It compiles once, for `slots` classes, and adapts again only when an example has changed."""
 
     def __init__(self, trained: Trained) -> None:
-        learner, params, state, settings, *_ = trained
+        learner, params, state, settings, _ = trained.inductive()
+        adapt, predict = predictor(learner, params, state)
         self.shape, self.method, self.data = tuple(settings["example_shape"]), settings["method"], settings["data"]
         if len(self.shape) != 3:
             raise InputError(f"The demo needs a run on images, but this one was trained on {self.data}.")
         self.slots = int(min(MOST_CLASSES, trained.most_ways, max(settings["train_ways"], settings["ways"])))
 
-        @jax.jit
-        def adapt(params: Tree, state: Tree, support: Batch) -> Tree:
-            return learner.adapt(params, support, jax.random.key(0), **given(state=state))
-
-        @jax.jit
-        def predict(adapted: Tree, support: Batch, query: Array) -> Array:
-            if learner.transductive:  # one query has no statistics of its own, so the examples keep it company
-                x, mask = jnp.concatenate([query[None], support.x]), jnp.append(True, support.mask)
-                return jax.nn.softmax(learner.predict(adapted, x, mask=mask)[0])
-            return jax.nn.softmax(learner.predict(adapted, query[None])[0])
-
         @functools.lru_cache(maxsize=4)
-        def learned(examples: tuple[Drawing, ...]) -> tuple[Tree, Batch]:
+        def learned(examples: tuple[Drawing, ...]) -> Tree:
             examples += ((),) * (self.slots - len(examples))
             x = np.stack([rendered(example, self.shape) for example in examples])
-            support = Batch(x, np.arange(self.slots), np.array([bool(example) for example in examples]))
-            return adapt(params, state, support), support
+            return adapt(Batch(x, np.arange(self.slots), np.array([bool(example) for example in examples])))
 
         self._learned, self._predict = learned, predict
         self.answer({"examples": [[[[0, 0], [1, 1]]], [[[0, 1], [1, 0]]]], "query": [[[0, 0]]]})  # compiles
@@ -58,7 +45,8 @@ class Classifier:
         query = parsed(request["query"], "the query")
         if sum(map(bool, examples)) < 2 or not query:
             raise InputError("Draw an example of at least two classes, and a query.")
-        probabilities = np.asarray(self._predict(*self._learned(examples), rendered(query, self.shape)))
+        logits = self._predict(self._learned(examples), rendered(query, self.shape)[None])
+        probabilities = np.asarray(jax.nn.softmax(logits))[0]
         if not np.isfinite(probabilities).all():
             raise DivergenceError("The learner's answer to these drawings is not finite.")
         return probabilities[: len(examples)].tolist()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from metajax.demo.classifier import Classifier
+from metajax.demo.classifier import DrawingClassifier
 from metajax.errors import DivergenceError, InputError
 from metajax.recipes.runs import open_run
 
@@ -24,13 +24,13 @@ PAGES = {
 
 def serve(run: Path, port: int = 0) -> None:
     """Print the page's address, and serve it until Ctrl-C. Port 0 is any free one."""
-    with Server(Classifier(open_run(run)), port) as server, suppress(KeyboardInterrupt):
+    with Server(DrawingClassifier(open_run(run)), port) as server, suppress(KeyboardInterrupt):
         print(server.url, flush=True)
         server.serve_forever()
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self, classifier: Classifier, port: int = 0) -> None:
+    def __init__(self, classifier: DrawingClassifier, port: int = 0) -> None:
         try:
             super().__init__((LOOPBACK, port), _Handler)
         except OSError as error:

@@ -34,7 +34,7 @@ def gradient_based(
     inner: Rule | optax.GradientTransformation,
     steps: int,
     *,
-    adapt: adapters.Part | adapters.Selection = "all",
+    adapt: adapters.Adapter | adapters.Selection = "all",
     learn: adapters.Selection | None = "all",
     gradient: Gradient = unrolled(),  # noqa: B008 (immutable)
     norm: Norm = "support",
@@ -47,7 +47,7 @@ def gradient_based(
 ) -> Learner:
     """Adapt a model to the support set by gradient descent, and meta-learn where that starts.
 
-    `params` are the model's weights. If the rule or the part has meta-parameters, they are
+    `params` are the model's weights. If the rule or the adapter has meta-parameters, they are
     `{"weights": ..., "rule": ..., "adapters": ...}`.
 
     Args:
@@ -67,7 +67,7 @@ def gradient_based(
     check_norm(norm)
     require_at_least(0, steps=steps, test_steps=test_steps)
     require_at_least(1, batch_size=batch_size, test_batch_size=test_batch_size)
-    rule, part = as_rule(inner), adapters.as_part(adapt)
+    rule, adapter = as_rule(inner), adapters.as_adapter(adapt)
     if not isinstance(gradient, Gradient):
         raise InputError(f"gradient= takes, for example, metajax.gradients.first_order(), not {gradient!r}.")
     if gradient.estimator and (rule.init or step_weights):
@@ -75,7 +75,7 @@ def gradient_based(
             "Implicit and Reptile gradients ignore the path of the inner loop, so they can train neither a "
             "learned rule nor a multi-step loss. Use an unrolled, truncated or first-order gradient."
         )
-    if learn is None and not (rule.init or part.init):
+    if learn is None and not (rule.init or adapter.init):
         raise InputError("With learn=None, and neither a learned rule nor adapters, nothing is meta-learned.")
 
     train_loop = partial(InnerLoop, inner=rule, steps=steps, batch_size=batch_size, gradient=gradient)
@@ -85,7 +85,7 @@ def gradient_based(
         as_network(model),
         loss,
         rule,
-        part,
+        adapter,
         learn,
         norm,
         train_loop,
@@ -122,7 +122,7 @@ class _Method:
     network: Network
     task_loss: losses.Loss
     rule: Rule
-    part: adapters.Part
+    adapter: adapters.Adapter
     learn: adapters.Selection | None
     norm: Norm
     train_loop: Callable[..., InnerLoop]
@@ -136,8 +136,8 @@ class _Method:
         weights = self.network.init(key, support.x)
         chosen = self._chosen(self.prepare(weights, support), support)
         extras = {}
-        if self.part.init:
-            extras["adapters"] = self.part.init(jax.random.fold_in(key, 1), chosen)
+        if self.adapter.init:
+            extras["adapters"] = self.adapter.init(jax.random.fold_in(key, 1), chosen)
         if self.rule.init:
             extras["rule"] = self.rule.init(jax.random.fold_in(key, 2), extras.get("adapters", chosen))
         return {"weights": weights, **extras} if extras else weights
@@ -199,13 +199,13 @@ class _Method:
         return value, Aux(metrics, {name: advance[name](old) for name, old in state.items()} or None)
 
     def _named(self, params: Tree) -> dict[str, Tree]:
-        return params if self.rule.init or self.part.init else {"weights": params}
+        return params if self.rule.init or self.adapter.init else {"weights": params}
 
     def _select(self, selection: adapters.Selection, weights: Tree, support: Batch) -> Tree:
         return adapters.select(selection, weights, lambda w: self.network.apply(w, support.x))
 
     def _chosen(self, weights: Tree, support: Batch) -> Tree:
-        return adapters.keep(self._select(self.part.where, weights, support), weights)
+        return adapters.keep(self._select(self.adapter.where, weights, support), weights)
 
     def _task(self, params: Tree, support: Batch) -> _Task:
         named = self._named(params)
@@ -214,7 +214,7 @@ class _Method:
         return _Task(
             named.get("adapters", chosen),
             named.get("rule"),
-            lambda fast: adapters.fill(weights, self.part.merge(chosen, fast)),
+            lambda fast: adapters.fill(weights, self.adapter.merge(chosen, fast)),
         )
 
     def _fresh_state(self, task: _Task, support: Batch) -> dict[str, Tree]:

@@ -25,7 +25,7 @@ def meta_transfer(
     inner: Rule | optax.GradientTransformation = DEFAULT_INNER,
     steps: int = 20,
     *,
-    learn: adapters.Part | adapters.Selection = SCALE_AND_SHIFT,
+    learn: adapters.Adapter | adapters.Selection = SCALE_AND_SHIFT,
     **options: Any,
 ) -> Learner:
     """Meta-learn light changes to a pre-trained embedding. `options` go to `gradient_based`.
@@ -34,5 +34,5 @@ def meta_transfer(
         model: a backbone's, or `models.starting_from(module, weights)`. Its weights stay as they are.
         learn: the adapters. A plain selection, such as "all", meta-learns a copy of those weights instead.
     """
-    network = with_head(with_adapters(model, adapters.as_part(learn)), ways)
+    network = with_head(with_adapters(model, adapters.as_adapter(learn)), ways)
     return maml(network, inner=inner, steps=steps, adapt="head/*", learn=["embedding/adapters", "head"], **options)

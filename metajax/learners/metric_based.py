@@ -17,9 +17,8 @@ from metajax.learners.norm import Norm, check_norm, update_running
 from metajax.models.wrappers import flattened
 from metajax.types import Aux, Batch, Episode, Learner, Model, Network, Tree
 
-PIXELS = Model(
-    init=lambda key, x: {}, apply=lambda weights, x: batches.as_inputs(x) * 1.0
-)  # the inputs as their own embedding
+# The inputs as their own embedding.
+PIXELS = Model(init=lambda key, x: {}, apply=lambda weights, x: batches.as_inputs(x) * 1.0)
 
 
 class Head(NamedTuple):
@@ -66,7 +65,8 @@ def metric_based(
     require_at_least(1, ways=ways, fine_tune_steps=fine_tune_steps)
     method = _Method(flattened(model), head, ways, norm, fine_tune, fine_tune_steps)
     on_embeddings = replace(method, network=flattened(PIXELS), norm="support").learner()
-    return method.learner()._replace(embed=method.embed_alone, on_embeddings=on_embeddings)
+    learner = method.learner()._replace(embed=method.embed_alone)
+    return learner.with_shortcut(on_embeddings, lambda params: {**params, "embedding": {}})
 
 
 def label_matrix(batch: Batch, ways: int | None) -> Array:

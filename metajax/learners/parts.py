@@ -72,7 +72,7 @@ def parts(count: int = 48, *, redraw: float = 0.3, ways: int | None = None) -> L
         return value + redraw * error, aux._replace(metrics={**aux.metrics, "redrawing_error": error})
 
     # An arrangement is larger than its image, so `evaluate` should not store them all.
-    return learner._replace(loss=loss, embed=None, on_embeddings=None)
+    return learner._replace(loss=loss, embed=None)
 
 
 def decompose(params: Tree, x: Any) -> Decomposition:

@@ -62,10 +62,11 @@ def pretraining(
         state = {"statistics": update_running(state["statistics"] if state else statistics, statistics)}
         return losses.over_batch(losses.cross_entropy, logits, batch), Aux(losses.score(logits, batch), state)
 
-    def adapt(params: Tree, *args: Any, **state: Tree) -> Tree:
-        return tested.adapt({name: params[name] for name in params if name != "classes"}, *args, **state)
+    def adapt(learner: Learner, params: Tree, *args: Any, **state: Tree) -> Tree:
+        return learner.adapt({name: params[name] for name in params if name != "classes"}, *args, **state)
 
-    return tested._replace(init=init, adapt=adapt, loss=loss, frozen=None)
+    without_classes = tested.changed(lambda learner: learner._replace(adapt=partial(adapt, learner)))
+    return without_classes._replace(init=init, loss=loss, frozen=None)
 
 
 def fine_tune(

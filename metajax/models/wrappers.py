@@ -29,6 +29,20 @@ def flattened(model: Any) -> Network:
     return network._replace(apply=apply)
 
 
+def tempered(model: Any) -> Network:
+    """An embedding whose squared distances are divided by √width.
+
+    Between wide embeddings they start in the hundreds, and as logits they make training first shrink the features.
+    """
+    network = flattened(model)
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        z, statistics = network.apply(weights, x, **modes)
+        return z * z.shape[1] ** -0.25, statistics
+
+    return network._replace(apply=apply)
+
+
 def with_head(model: Any, outputs: int) -> Network:
     """An embedding and a linear head that starts at zero: `{"embedding": ..., "head": ...}`."""
     require_at_least(1, outputs=outputs)
@@ -46,20 +60,20 @@ def with_head(model: Any, outputs: int) -> Network:
     return Network(init, apply)
 
 
-def with_adapters(model: Any, part: adapters.Part) -> Network:
-    """The model with a part's adapters as weights of its own: `{"base": ..., "adapters": ...}`."""
+def with_adapters(model: Any, adapter: adapters.Adapter) -> Network:
+    """The model with an adapter's parameters as weights of its own: `{"base": ..., "adapters": ...}`."""
     base = as_network(model)
 
     def chosen(weights: Tree, x: Tree) -> Tree:
-        return adapters.keep(adapters.select(part.where, weights, lambda w: base.apply(w, x)), weights)
+        return adapters.keep(adapters.select(adapter.where, weights, lambda w: base.apply(w, x)), weights)
 
     def init(key: Array, x: Tree) -> Tree:
         weights = base.init(key, x)
-        start = part.init or (lambda key, chosen: chosen)
+        start = adapter.init or (lambda key, chosen: chosen)
         return {"base": weights, "adapters": start(jax.random.fold_in(key, 1), chosen(weights, x))}
 
     def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        merged = part.merge(chosen(weights["base"], x), weights["adapters"])
+        merged = adapter.merge(chosen(weights["base"], x), weights["adapters"])
         return base.apply(adapters.fill(weights["base"], merged), x, **modes)
 
     return Network(init, apply)

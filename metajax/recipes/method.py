@@ -29,6 +29,7 @@ class Method(NamedTuple):
     optimizer: Callable[[Settings], optax.GradientTransformation] = clipped_adam
     fixed_ways: bool = True  # whether the model has one output for each way
     derive: Callable[[Settings, int], Settings] | None = None  # (settings, classes in the data) -> further settings
+    pretraining: str | None = None  # the method whose run it starts from; the setting `pretrained` names that run
 
 
 def by_kind(

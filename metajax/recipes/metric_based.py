@@ -22,14 +22,21 @@ DEFAULTS = table(
     text=("cloze", 128, 100, 1, 1_500),
 )
 DEFAULTS = by_kind(DEFAULTS, {"norm": "running", "outer_rate": 5e-3, "tasks_per_step": 2})
+BY_DISTANCE = by_kind(DEFAULTS, {"tempered": False}, photos={"tempered": True})  # where logits are squared distances
 
 
 def _learner(make: Callable[..., Learner], own: tuple[str, ...], settings: Settings) -> Learner:
     return make(network(settings, None), norm=settings["norm"], **{name: settings[name] for name in own})
 
 
-def _method(summary: str, make: Callable[..., Learner], character_steps: int, **own: object) -> Method:
-    defaults = by_kind(DEFAULTS, own, characters={"steps": character_steps})
+def _method(
+    summary: str,
+    make: Callable[..., Learner],
+    character_steps: int,
+    base: dict[str, Settings] = DEFAULTS,
+    **own: object,
+) -> Method:
+    defaults = by_kind(base, own, characters={"steps": character_steps})
     return Method(summary, partial(_learner, make, tuple(own)), defaults, fixed_ways=False)
 
 
@@ -39,7 +46,7 @@ def _proto_maml(settings: Settings) -> Learner:
 
 
 METHODS = {
-    "protonet": _method("classify by the nearest class mean", protonet, 1_500),
+    "protonet": _method("classify by the nearest class mean", protonet, 1_500, BY_DISTANCE),
     "matching": _method("attend over the support examples", matching, 1_200, full_context=False),
     "siamese": _method("learn whether two examples are of one class", siamese, 1_000, loss="verification"),
     "ridge": _method("fit a linear classifier in closed form (R2-D2)", ridge, 500),
@@ -47,7 +54,7 @@ METHODS = {
         "first-order MAML from a head made of the class means",
         _proto_maml,
         by_kind(
-            DEFAULTS,
+            BY_DISTANCE,
             {"norm": "support", "inner_rate": 0.01, "inner_steps": 1},
             characters={"train_ways": 20, "queries": 3, "steps": 500},
         ),

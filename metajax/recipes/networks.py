@@ -6,14 +6,15 @@ import jax
 
 from metajax import models
 from metajax.errors import InputError, require_at_least
-from metajax.recipes.method import Settings
+from metajax.recipes.method import REGRESSION, Settings
 
 NETWORKS = ("mlp", "conv4", "conv4-strided", "resnet12", "cloze")
 
 
 def network(settings: Settings, outputs: int | None) -> Any:
     module = _module(settings, outputs)
-    return models.in_bfloat16(module) if settings.get("bfloat16") else module
+    module = models.in_bfloat16(module) if settings.get("bfloat16") else module
+    return models.tempered(module) if settings.get("tempered") else module
 
 
 def _module(settings: Settings, outputs: int | None) -> Any:
@@ -22,7 +23,7 @@ def _module(settings: Settings, outputs: int | None) -> Any:
     require_at_least(1, width=width)
     head = jax.nn.initializers.zeros if settings.get("zero_head") else jax.nn.initializers.glorot_uniform()
     if name == "mlp":
-        return models.MLP(outputs, (width, width), batch_norm=settings["kind"] != "regression", head_init=head)
+        return models.MLP(outputs, (width, width), batch_norm=settings["kind"] != REGRESSION, head_init=head)
     if name == "resnet12":
         return models.ResNet12(outputs, tuple(width << block for block in range(4)), head_init=head)
     if name == "cloze":

@@ -12,9 +12,9 @@ from metajax import storage
 from metajax.data.catalogue import CATALOGUE, load
 from metajax.errors import InputError
 from metajax.recipes.data import ROLES, Data, absolute, open_for_run
-from metajax.recipes.method import Settings
+from metajax.recipes.method import REGRESSION, Settings
 from metajax.recipes.methods import method_named
-from metajax.recipes.settings import DERIVED, held_out_tasks, lasting, like, resolve, setup
+from metajax.recipes.settings import DERIVED, held_out_tasks, lasting, like, missing_pretraining, resolve, setup
 from metajax.training.audit import Audit, audit
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import RunFolder
@@ -22,7 +22,6 @@ from metajax.training.train import Run
 from metajax.types import Batch, Episode, Learner, Tasks, Tree
 
 NOT_CHOICES = (*DERIVED, "key", "log_every", "training_data", "validation_data")
-PRETRAINING = "simple-shot"
 SHARED_WITH_PRETRAINING = (*ROLES, "data", "size", "seed", "model", "width", "bfloat16", "ways", "validation_episodes")
 
 
@@ -50,8 +49,8 @@ def train(
     if not {"method", "data"} <= choices.keys():
         raise InputError("A new run needs a method and a data set. `metajax list` shows them.")
     began, settings = time.monotonic(), resolve(**choices)
-    if settings.get("pretrained") == "":
-        first = resolve(PRETRAINING, **{name: choices[name] for name in SHARED_WITH_PRETRAINING if name in choices})
+    if first_method := missing_pretraining(settings):
+        first = resolve(first_method, **{name: choices[name] for name in SHARED_WITH_PRETRAINING if name in choices})
         first["steps"] = min(first["steps"], settings["steps"] if "steps" in choices else math.inf)
         choices["pretrained"] = f"{folder.path.resolve()}-pretrained"
         options = {"max_minutes": max_minutes, "progress_bar": progress_bar}
@@ -76,6 +75,13 @@ class Trained(NamedTuple):
     def most_ways(self) -> float:
         """Infinite, unless the model has one output for each way."""
         return self.settings["ways"] if method_named(self.settings["method"]).fixed_ways else math.inf
+
+    def inductive(self) -> "Trained":
+        """With the support set's statistics, if the run is transductive and so needs a batch of queries."""
+        if self.settings["norm"] != "transductive":
+            return self
+        settings = {**self.settings, "norm": "support"}
+        return self._replace(learner=method_named(settings["method"]).learner(settings), settings=settings)
 
     def evaluate(self, episodes: int = 1_000, *, seed: int = 0, **choices: Any) -> Score:
         """The score on `tasks(**choices)`. A table's error is in the square of its target's own unit."""
@@ -128,7 +134,7 @@ def restored(settings: Settings, arrays: dict[str, Any], source: Path, step: int
     learner = method_named(settings["method"]).learner({**settings, "pretrained": ""})  # that run is not needed now
 
     def untrained() -> Tree:
-        count, regression = settings["ways"], settings["kind"] == "regression"
+        count, regression = settings["ways"], settings["kind"] == REGRESSION
         labels = jax.numpy.zeros((count, 1)) if regression else jax.numpy.arange(count)
         batch = Batch(jax.numpy.zeros((count, *settings["example_shape"])), labels)
         params = learner.init(jax.random.key(0), Episode(batch, batch))

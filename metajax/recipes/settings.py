@@ -64,7 +64,7 @@ def _fitted_to(data: Data, settings: Settings, choices: Settings) -> Settings:
 
 def setup(settings: Settings) -> Setup:
     """The learner, tasks and optimizer of resolved settings. Mistakes surface here, before any training."""
-    if settings.get("pretrained") == "":
+    if missing_pretraining(settings):
         raise InputError(f"{settings['method']} needs pretrained=RUN. `recipes.train` makes that run by itself.")
     method, data = method_named(settings["method"]), open_for_run(settings["data"], settings)
     ways, shots = settings["ways"], settings["shots"]
@@ -81,6 +81,11 @@ def setup(settings: Settings) -> Setup:
         validation_episodes=settings["validation_episodes"],
         key=jax.random.key(settings["seed"]),
     )
+
+
+def missing_pretraining(settings: Settings) -> str | None:
+    """The method that has to be trained first, unless there is no need or `pretrained` names its run."""
+    return None if settings.get("pretrained") else method_named(settings["method"]).pretraining
 
 
 def held_out_tasks(settings: Settings, data: Data, split: str, ways: int, shots: int, queries: Any = None) -> Tasks:

@@ -86,6 +86,7 @@ METHODS = {
         _meta_transfer,
         META_TRANSFER,
         derive=_like_pretrained,
+        pretraining="simple-shot",
     ),
     "simple-shot": _baseline("pre-train, then take the nearest mean of centred features", simple_shot, SUPERVISED),
     "baseline-plus-plus": _baseline("pre-train, then fit a cosine classifier", baseline_plus_plus, NEW_HEAD),

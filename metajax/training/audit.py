@@ -13,8 +13,8 @@ from jax import Array
 
 from metajax import adapters, batches
 from metajax.data.classes import Classes, Dataset
+from metajax.task_sources import as_pytree
 from metajax.training.meta_grad import given
-from metajax.training.sources import as_pytree
 from metajax.types import Episode, Learner, Tasks, Tree
 
 EPISODES = 300
@@ -122,8 +122,10 @@ def shuffled_labels(summary: Episode) -> Finding:
 
 def disjoint_sides(summary: Episode) -> Finding:
     support, query, _ = summary
-    if np.ptp(support.x, axis=(0, 1)).any() and np.linalg.matrix_rank(support.x[support.mask], rtol=1e-4) < 2:
-        return Finding("support and query", None, "an example is a single number, which may well recur")
+    examples = support.x[support.mask]
+    recurring = 1 < len(np.unique(examples, axis=0)) < len(examples) * (1 - TOLERATED_COPIES)
+    if recurring and np.linalg.matrix_rank(examples, rtol=1e-4) < 2:
+        return Finding("support and query", None, "an example is a single number, of few enough values to recur")
     same = np.isclose(query.x[:, :, None], support.x[:, None], 1e-5, 1e-5).all(-1) & support.mask[:, None]
     share = same.any(2)[query.mask].mean()
     return Finding(
@@ -220,9 +222,8 @@ def _against_chance(guesses: np.ndarray, labels: np.ndarray) -> tuple[str, bool]
     pairs = (guesses[:, :, None] == labels[:, None]) & real[:, :, None] & real[:, None]
     chance = pairs.sum((1, 2)) / real.sum(1) ** 2
     gain = right - chance
-    return f"{right.mean():.1%} (chance {chance.mean():.1%})", bool(
-        gain.mean() > SURPRISE * gain.std() / len(gain) ** 0.5 + 1e-9
-    )
+    lucky = gain.mean() > SURPRISE * gain.std() / len(gain) ** 0.5 + 1e-9
+    return f"{right.mean():.1%} (chance {chance.mean():.1%})", bool(lucky)
 
 
 def _widened(leaf: Any) -> Any:

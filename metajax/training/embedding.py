@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from metajax.task_sources import episode_shapes
 from metajax.training.devices import Devices, map_tasks, plan
-from metajax.training.sources import episode_shapes
 from metajax.types import Learner, Tree
 
 BATCH = 32
@@ -19,8 +19,8 @@ BATCH = 32
 
 def embedder(learner: Learner, source: Any, episodes: int, devices: Devices) -> Callable[[Tree, Tree], Any]:
     """`(params, state) -> the source with embeddings for examples`, or None where that is wrong or slower."""
-    embed, pool = getattr(learner, "embed", None), getattr(source, "pool", None)
-    if embed is None or pool is None:
+    shortcut, pool = getattr(learner, "shortcut", None), getattr(source, "pool", None)
+    if pool is None or not (shortcut and shortcut.holds_for(learner) and (embed := learner.embed)):
         return lambda params, state: None
     count = len(pool.x) * pool.rotations
     if count > episodes * sum(len(batch.y) for batch in episode_shapes(source)[:2]):

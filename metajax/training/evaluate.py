@@ -12,11 +12,11 @@ from jax import Array
 
 from metajax import batches, losses
 from metajax.errors import DivergenceError, InputError, require_at_least
+from metajax.task_sources import as_pytree, episode_shapes, task_keys
 from metajax.training.devices import Devices, map_tasks, plan
 from metajax.training.embedding import embedder
 from metajax.training.meta_grad import given
-from metajax.training.sources import as_pytree, episode_shapes, task_keys
-from metajax.types import Episode, Learner, Metrics, Tasks, Tree
+from metajax.types import Batch, Episode, Learner, Metrics, Tasks, Tree
 
 CHUNK = 100  # episodes per compiled call, which bounds memory and the wait for Ctrl-C
 
@@ -98,7 +98,8 @@ def evaluator(
         return run_chunk
 
     embed_once = embedder(learner, source, episodes, devices)
-    on_examples, on_embeddings = chunk_of(learner), chunk_of(getattr(learner, "on_embeddings", learner))
+    shortcut: Any = getattr(learner, "shortcut", None)
+    on_examples, on_embeddings = chunk_of(learner), chunk_of(shortcut and shortcut.learner)
 
     def score(params: Tree, state: Tree = None) -> Score:
         if state is None and getattr(learner, "adapts_with_state", False):
@@ -106,7 +107,7 @@ def evaluator(
         replicate = spread.replicate
         params, state = replicate((params, state))
         if embedded := embed_once(params, state):
-            run_chunk, arguments = on_embeddings, replicate(({**params, "embedding": {}}, None, embedded, key))
+            run_chunk, arguments = on_embeddings, replicate((shortcut.params(params), None, embedded, key))
         else:
             run_chunk, arguments = on_examples, replicate((params, state, source, key))
         results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
@@ -121,6 +122,16 @@ def evaluator(
         return Score(metric, values, transductive, details)
 
     return score
+
+
+def predictor(learner: Learner, params: Tree, state: Tree) -> tuple[Callable[[Batch], Tree], Callable[..., Array]]:
+    """A trained learner's `adapt(support)` and `predict(adapted, x)`, compiled."""
+
+    @jax.jit
+    def adapt(params: Tree, state: Tree, support: Batch) -> Tree:
+        return learner.adapt(params, support, jax.random.key(0), **given(state=state))
+
+    return partial(adapt, params, state), jax.jit(learner.predict)
 
 
 def score_episode(learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None) -> Metrics:

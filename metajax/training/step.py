@@ -10,9 +10,9 @@ import optax
 from jax import Array, lax
 
 from metajax.errors import DivergenceError
+from metajax.task_sources import as_pytree, draw, first_state, task_keys
 from metajax.training.devices import Devices, map_tasks, plan
 from metajax.training.meta_grad import meta_grad
-from metajax.training.sources import as_pytree, draw, first_state, task_keys
 from metajax.types import Learner, Metrics, Tasks, Tree
 
 PREFETCHED_AT_ONCE = 64  # episodes

@@ -16,12 +16,12 @@ from jax import Array
 from tqdm import tqdm
 
 from metajax.errors import DivergenceError, require_at_least
+from metajax.task_sources import as_pytree, episode_shapes
 from metajax.training import hosts
 from metajax.training.devices import Devices
 from metajax.training.evaluate import evaluator
 from metajax.training.folder import Line, RunFolder
 from metajax.training.journal import Journal
-from metajax.training.sources import as_pytree, episode_shapes
 from metajax.training.step import Progress, Stepper
 from metajax.types import Learner, Tasks, Tree
 

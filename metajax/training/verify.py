@@ -10,7 +10,7 @@ from jax import Array
 
 from metajax.batches import real_rows
 from metajax.errors import InputError, require_at_least
-from metajax.training.sources import as_pytree
+from metajax.task_sources import as_pytree
 from metajax.types import Batch, Learner, Tasks, Tree
 
 
@@ -48,9 +48,9 @@ def verifier(
         return z
 
     def compare(z: Array, other: Array) -> Array:
-        head = learner.on_embeddings
-        assert head
-        fitted = head.adapt({**params, "embedding": {}}, Batch(z[None], jnp.ones((1, 1))), key)
+        assert learner.shortcut
+        head, head_params, _ = learner.shortcut
+        fitted = head.adapt(head_params(params), Batch(z[None], jnp.ones((1, 1))), key)
         return head.predict(fitted, other[None])[0, 0]
 
     @jax.jit
@@ -58,11 +58,7 @@ def verifier(
         support, query, _ = source.sample(key)
         each_with_each = jax.vmap(jax.vmap(compare, (None, 0)), (0, None))
         real = real_rows(support)[:, None] & real_rows(query)
-        return (
-            each_with_each(embed(support.x), embed(query.x)),
-            support.y[:, None] == query.y,
-            real,
-        )
+        return each_with_each(embed(support.x), embed(query.x)), support.y[:, None] == query.y, real
 
     source = as_pytree(validation)
     scores, same, real = map(np.stack, zip(*(pairs(source, k) for k in jax.random.split(key, episodes)), strict=True))

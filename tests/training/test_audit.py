@@ -77,7 +77,13 @@ def test_checks_of_classes_do_not_apply_to_a_regression():
     report = mj.audit(mj.maml(mj.models.MLP(), mj.losses.mse), mj.data.sinusoids())
     assert [finding.check for finding in report.findings if finding.passed] == [
         "queries",
+        "support and query",
         "meta-gradient",
         "evaluation",
     ]
     assert not report.failed
+
+
+def test_a_leaked_query_is_caught_in_a_regression_on_one_number():
+    leaky = SimpleNamespace(sample=lambda key: one_leaked_query(mj.data.sinusoids().sample(key)))
+    assert mj.audit(mj.maml(mj.models.MLP(), mj.losses.mse), leaky).failed == ["support and query"]

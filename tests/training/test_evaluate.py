@@ -36,6 +36,29 @@ def test_position_does_not_reveal_the_label(labels):
     assert abs(score.mean - 1 / 3) < 2 * score.ci95
 
 
+@pytest.mark.parametrize("replaced", ["adapt", "predict", "score", "test"])
+def test_a_replaced_function_is_the_one_that_is_scored(replaced):
+    nearest = mj.protonet(mj.PIXELS, ways=3)  # on its own, it would be scored by way of stored embeddings
+    blind = {
+        "adapt": lambda params, support, key: nearest.adapt(params, support._replace(x=0 * support.x), key),
+        "predict": lambda adapted, x: 0 * nearest.predict(adapted, x),
+        "score": lambda outputs, query: mj.losses.score(0 * outputs, query),
+        "test": lambda *_: {"accuracy": jnp.float32(1 / 3)},
+    }
+    learner, params = nearest._replace(**{replaced: blind[replaced]}), nearest.init(KEY, TASKS.sample(KEY))
+    assert_close(mj.evaluate(learner, params, TASKS, 50).values, np.full(50, 1 / 3))
+
+
+def test_a_change_that_suits_embeddings_keeps_the_shortcut():
+    def reporting_width(learner):
+        return learner._replace(score=lambda outputs, query: {"width": jnp.float32(query.x.shape[1])})
+
+    learner = mj.protonet(smooth_net(None), ways=3)
+    params = learner.init(KEY, TASKS.sample(KEY))
+    assert mj.evaluate(reporting_width(learner), params, TASKS, 50).mean == 6
+    assert mj.evaluate(learner.changed(reporting_width), params, TASKS, 50).mean == 16
+
+
 def test_nan_is_an_error_and_missing_state_too():
     with pytest.raises(mj.DivergenceError, match="not finite in 5 of 5"):
         mj.evaluate(answering(lambda _, x: x[:, :3] * jnp.nan), None, TASKS, 5)

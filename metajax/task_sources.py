@@ -1,4 +1,4 @@
-"""What training and evaluation need from any source of tasks."""
+"""What training, evaluation and augmentation need from any source of tasks."""
 
 from typing import Any
 
@@ -17,6 +17,9 @@ class _Constant:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
+
+    def __len__(self) -> int:
+        return len(self._source)
 
 
 def as_pytree(tasks: Tasks) -> Any:
