@@ -21,7 +21,10 @@ import metajax as mj
 from metajax import augment
 from metajax.experiments import Row, main
 
-CHOICES = {"omniglot": {}, "cifar-fs": {"width": 32, "queries": 2, "steps": 2_000, "decay_steps": 2_000}}
+CHOICES = {
+    "omniglot": {},
+    "cifar-fs": {"width": 32, "queries": 2, "steps": 2_000, "decay_steps": 2_000, "tempered": False},
+}
 RULES = {"affine": augment.affine(), "flip": augment.flip(), "crop": augment.crop(1), "colour": augment.colour_jitter()}
 COPIES = {1: 8, 5: 2}  # of each support image, by shots
 GAN_STEPS, DELTA_STEPS = 8_000, 3_000
@@ -112,7 +115,7 @@ def gan_recognised(trial):
 
     episodes = mj.data.episodes(mj.data.load("omniglot").test, ways=5, shots=5, queries=1)
     trial.notes["real_drawings"] = round(100 * trial.test(judge, run, episodes).mean, 4)
-    return trial.test(judge._replace(test=test, embed=None), run, episodes)
+    return trial.test(judge._replace(test=test), run, episodes)
 
 
 def gan_change(trial):

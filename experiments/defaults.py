@@ -9,7 +9,7 @@ ROWS = {
     f"{method}-{data}": Row(partial(by_recipe, method=method, data=data))
     for data, kind in {"omniglot": "characters", "sinusoid": "regression"}.items()
     for method, recipe in mj.recipes.METHODS.items()
-    if kind in recipe.defaults and "pretrained" not in recipe.defaults[kind]
+    if kind in recipe.defaults and not recipe.pretraining
 }
 ROWS["maml-omniglot-bfloat16"] = Row(partial(by_recipe, method="maml", data="omniglot", bfloat16=True))
 

@@ -3,6 +3,7 @@
 Each row is the mean loss after the last step, on unseen instances that are the same for every optimizer. Each
 baseline's rate is tuned for that loss, setting by setting, on other instances. The published values are read
 off the paper's Figure 4, to about 10%. The MNIST transfers all use the LSTM of the first MNIST setting.
+`mnist-mlp` is Metz et al.'s (2019) per-parameter MLP, trained by persistent evolution strategies (Vicol et al. 2021).
 """
 
 from functools import cache, partial
@@ -54,11 +55,13 @@ class Training(NamedTuple):
 # The paper's 20 units and 20-step truncations stall above the tuned baselines on MNIST, within a CPU's budget.
 COMPACT = partial(mj.optimizers.lstm, hidden=8, scale=0.03, symmetric=True)
 WHOLE = {"unroll": 100, "emphasis": 1.0}
+EVOLVED = {"unroll": 10, "gradient": mj.gradients.evolution()}
 TRAININGS = {
     "quadratic": Training(
         lambda _: problems.quadratics(), mj.optimizers.lstm(p=None, scale=1.0), {}, 6e-3, 2_000, 64, 2_000
     ),
     "mnist": Training(mnist, COMPACT(), WHOLE, 3e-2, 300, 1, 30),
+    "mnist-mlp": Training(mnist, mj.optimizers.mlp(hidden=16, scale=0.01), EVOLVED, 3e-3, 1_500, 4, 30),
     "cifar": Training(cifar, COMPACT(groups=["block*"]), WHOLE, 3e-2, 300, 1, 4),
 }
 SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of the LSTM and the baselines
@@ -72,7 +75,7 @@ SETTINGS = {  # which LSTM, the problem, the steps, and the published losses of 
 }
 
 
-def trained_lstm(trial, name):
+def learned(trial, name):
     training = TRAININGS[name]
     problem, steps = training.problem("train"), training.steps
     optimizer = optax.chain(
@@ -105,10 +108,10 @@ def tuned(trial, baseline, problem, steps, instances):
 def measure(trial, setting, name):
     training, make_problem, steps, _ = SETTINGS[setting]
     instances = trial.episodes or TRAININGS[training].instances
-    if name == "lstm":
-        optimizer = trained_lstm(trial, training)
-    else:
+    if name in BASELINES:
         optimizer = tuned(trial, BASELINES[name], make_problem("train"), steps, max(1, instances // 2))
+    else:
+        optimizer = learned(trial, training if name == "lstm" else f"{training}-{name}")
     run = partial(loss_curve, make_problem("test"), optimizer, steps)
     keys = jax.random.split(jax.random.key(2), instances)
     curves = np.asarray(jax.lax.map(run, keys, batch_size=100 if instances >= 100 else None))
@@ -119,7 +122,9 @@ def measure(trial, setting, name):
 def figures(results):
     panels = {
         setting: {
-            name: results[row]["curve"] for name in ["lstm", *BASELINES] if (row := f"{setting}-{name}") in results
+            name: results[row]["curve"]
+            for name in ["lstm", *BASELINES, "mlp"]
+            if (row := f"{setting}-{name}") in results
         }
         for setting in SETTINGS
     }
@@ -135,12 +140,14 @@ for setting, (training, _, _, published_losses) in SETTINGS.items():
         row = Row(partial(measure, setting=setting, name=name), published)
         trained = row._replace(paper_steps=50_000, deviations=DEVIATIONS[training])
         ROWS[f"{setting}-{name}"] = trained if name == "lstm" else row
-for row in ("quadratic-lstm", "mnist-lstm"):
-    ROWS[row] = ROWS[row]._replace(miss="a small share of the paper's training steps")
-for row in ("quadratic-adam", "quadratic-rmsprop"):
-    ROWS[row] = ROWS[row]._replace(
-        miss="only the rate is tuned, on optax's defaults, and the plot is hard to read there"
-    )
+ROWS["mnist-mlp"] = Row(partial(measure, setting="mnist", name="mlp"), deviations=["not in the paper"])
+MISSES = {
+    **dict.fromkeys(["quadratic-lstm", "mnist-lstm"], "a small share of the paper's training steps"),
+    **dict.fromkeys(
+        ["quadratic-adam", "quadratic-rmsprop"],
+        "only the rate is tuned, on optax's defaults, and the plot is hard to read there",
+    ),
+}
 
 if __name__ == "__main__":
     main(__file__, ROWS, figures)

@@ -1,7 +1,8 @@
 """Vinyals et al. 2016, "Matching Networks for One Shot Learning".
 
 The paper gives no optimizer, schedule, temperature, fine-tuning recipe or text encoder, so those are the command
-line's defaults. Its miniImageNet split was not released; those rows use Ravi and Larochelle's split and figures.
+line's defaults. Its miniImageNet split was not released; those rows use Ravi and Larochelle's split, and their
+figures where they have them. A fine-tuned classifier is the paper's softmax one.
 On Penn Treebank, sentences that lack one word often share an article's topic, which this encoder reads and which
 the paper's unspecified one may not.
 The ImageNet rows read the folder of classes that IMAGENET names, or else tfds:imagenet2012.
@@ -17,6 +18,8 @@ from metajax.experiments import Row, by_recipe, main
 
 COLUMNS = [(5, 1), (5, 5), (20, 1), (20, 5)]
 FINE_TUNE = {"fine_tune": optax.sgd(0.01), "fine_tune_steps": 5}
+CLASSIFIER_STEPS = {"omniglot": 4_000, "mini-imagenet": 10_000}
+OTHER_SPLIT = "the published figure is on the paper's own split"
 DOGS = ("n02085620", "n02113978")  # the first and the last of 118
 RANDOM = """
     n01498041 n01537544 n01580077 n01592084 n01632777 n01644373 n01665541 n01675722 n01688243 n01729977
@@ -34,9 +37,13 @@ RANDOM = """
 """.split()  # noqa: SIM905
 
 
-def pixels(trial, ways, shots):
-    test = mj.data.episodes(mj.data.load("omniglot").test, ways, shots, 5)
+def pixels(trial, data, ways, shots):
+    test = mj.data.episodes(mj.data.load(data).test, ways, shots, 5)
     return trial.test(nearest(mj.PIXELS, "support"), None, test)
+
+
+def digits():
+    return mj.data.episodes(mj.data.load("mnist").all, 10, 1, 5)
 
 
 def nearest(model, norm="running"):
@@ -44,14 +51,14 @@ def nearest(model, norm="running"):
     return mj.matching(model, scale=1e4, norm=norm)
 
 
-def classifier_features(trial, ways, shots):
+def classifier_features(trial, data, ways, shots, test=None):
     """The paper's baseline: the same network, trained as a classifier of all the training classes."""
-    data, model = mj.data.load("omniglot"), mj.models.Conv4()
-    learner = mj.pretraining(nearest(model), model, len(data.all))
-    tasks, validation = mj.data.episodes(data.train, 64), mj.data.episodes(data.val, 20, 1, 5)
-    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, 1_000))
-    run = trial.train("classifier", mj.Setup(learner, tasks, optimizer, 1_000, 1, validation))
-    return trial.test(learner, run, mj.data.episodes(data.test, ways, shots, 5))
+    splits, model, steps = mj.data.load(data), mj.models.Conv4(), trial.steps or CLASSIFIER_STEPS[data]
+    learner = mj.pretraining(nearest(model), model, len(splits.all))
+    tasks, validation = mj.data.episodes(splits.train, 64), mj.data.episodes(splits.val, min(20, len(splits.val)), 1, 5)
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
+    run = trial.train(f"classifier-{data}", mj.Setup(learner, tasks, optimizer, steps, 1, validation))
+    return trial.test(learner, run, test() if test else mj.data.episodes(splits.test, ways, shots, 5))
 
 
 def imagenet_split(classes, held_out):
@@ -71,39 +78,52 @@ def imagenet(trial, held_out):
     return trial.test(learner, run, test)
 
 
-def fine_tuned(trial, ways, shots):
-    learner = mj.matching(mj.models.Conv4(), norm="running", **FINE_TUNE)
-    return by_recipe(trial, "matching", "omniglot", ways, shots, test_learner=learner)
+def fine_tuned(trial, data, ways, shots):
+    trained, learner = trial.recipe("matching", data), mj.matching(mj.models.Conv4(), norm="running", **FINE_TUNE)
+    return trial.test(learner, trained, trained.tasks(ways=ways, shots=shots))
 
 
+MATCHING, NEW_HEAD = (partial(by_recipe, method=method) for method in ("matching", "fine-tune"))
+OMNIGLOT = ["anti-aliased images", "1,028 training characters for 1,200"]
 ROWS = {}
 for suffix, measure, figures in [
-    ("", partial(by_recipe, method="matching", data="omniglot"), [98.1, 98.9, 93.8, 98.5]),
+    ("", MATCHING, [98.1, 98.9, 93.8, 98.5]),
     ("-fine-tuned", fine_tuned, [97.9, 98.7, 93.5, 98.7]),
     ("-pixels", pixels, [41.7, 63.2, 26.7, 42.6]),
     ("-classifier", classifier_features, [80.0, 95.0, 69.5, 89.1]),
+    ("-classifier-fine-tuned", NEW_HEAD, [86.0, 97.6, 72.9, 92.3]),
 ]:
     for (ways, shots), published in zip(COLUMNS, figures, strict=True):
-        deviations = ["anti-aliased images", "1,028 training characters for 1,200"]
-        ROWS[f"omniglot-{ways}w{shots}s{suffix}"] = Row(
-            partial(measure, ways=ways, shots=shots), published, None, deviations
-        )
+        row = partial(measure, data="omniglot", ways=ways, shots=shots)
+        ROWS[f"omniglot-{ways}w{shots}s{suffix}"] = Row(row, published, None, OMNIGLOT)
+for suffix, measure, published in [("", MATCHING, 72.0), ("-classifier", classifier_features, 63.0)]:
+    row = partial(measure, data="omniglot", ways=10, shots=1, test=digits)
+    ROWS[f"omniglot-to-mnist-10w1s{suffix}"] = Row(row, published, None, OMNIGLOT)
 for shots, published in {1: 32.4, 2: 36.1, 3: 38.2}.items():
-    measure = partial(by_recipe, method="matching", data="ptb", ways=5, shots=shots)
+    measure = partial(MATCHING, data="ptb", ways=5, shots=shots)
     deviations = ["another random split of the words", "test words have at least four sentences"]
     ROWS[f"ptb-5w{shots}s"] = Row(measure, published, None, deviations)
 for suffix, figures in {"": {1: 43.40, 5: 51.09}, "-full-context": {1: 43.56, 5: 55.31}}.items():
     for shots, published in figures.items():
         choices = {"full_context": bool(suffix), "train_shots": shots}
-        measure = partial(by_recipe, method="matching", data="mini-imagenet", ways=5, shots=shots, **choices)
+        measure = partial(MATCHING, data="mini-imagenet", ways=5, shots=shots, **choices)
         ROWS[f"mini-5w{shots}s{suffix}"] = Row(measure, published)
+for suffix, measure, figures, deviations in [
+    ("-fine-tuned", fine_tuned, [42.4, 58.0], [OTHER_SPLIT]),
+    ("-pixels", pixels, [23.0, 26.6], [OTHER_SPLIT]),
+    ("-classifier", classifier_features, [41.08, 51.04], []),
+    ("-classifier-fine-tuned", NEW_HEAD, [28.86, 49.79], []),
+]:
+    for shots, published in zip([1, 5], figures, strict=True):
+        row = partial(measure, data="mini-imagenet", ways=5, shots=shots)
+        ROWS[f"mini-5w{shots}s{suffix}"] = Row(row, published, None, deviations)
 for held_out, published in {"rand": 93.2, "dogs": 58.8}.items():
     deviations = ["Conv4 from scratch on 84 pixels and 200 images a class, for a pre-trained Inception"]
     ROWS[f"{held_out}-imagenet-5w1s"] = Row(partial(imagenet, held_out=held_out), published, None, deviations)
-for column in ("5w5s", "20w1s", "20w5s"):
-    ROWS[f"omniglot-{column}-classifier"] = ROWS[f"omniglot-{column}-classifier"]._replace(
-        miss="the classifier of 4,112 classes sees each image under twice; the paper gives no schedule"
-    )
+MISSES = dict.fromkeys(
+    [f"omniglot-{column}-classifier" for column in ("5w5s", "20w1s", "20w5s")],
+    "the classifier of 4,112 classes sees each image under twice; the paper gives no schedule",
+)
 
 if __name__ == "__main__":
     main(__file__, ROWS)

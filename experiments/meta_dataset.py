@@ -1,7 +1,8 @@
 """Triantafillou et al. 2020, "Meta-Dataset: A Dataset of Datasets for Learning to Learn from Few Examples".
 
-The "benchmark" rows train a Prototypical Network on ImageNet and test it on each of the ten sources. Images come
-from tensorflow-datasets, or from the folder with the source's name inside the one that META_DATASET names.
+A method's rows train it on ImageNet and test it on each of the ten sources. Images come from tensorflow-datasets,
+or from the folder with the source's name inside the one that META_DATASET names. The "from-mini" rows have the
+same tests, for a Prototypical Network that was trained on miniImageNet.
 
 The "small" rows are NOT the benchmark. They show its sampler on small sets at 32 pixels: training on Omniglot and
 FC100, and testing on those, MNIST, and all the classes in the folders (or zip files) "signs" and "textures".
@@ -20,11 +21,17 @@ import metajax as mj
 from metajax.experiments import Row, main
 
 FOLDERS = Path(os.environ.get("META_DATASET", "meta-dataset"))
+SOURCES = [
+    "ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd",
+    "quickdraw", "fungi", "vgg_flower", "traffic_sign", "mscoco",
+]  # fmt: skip
 PUBLISHED = {
-    "ilsvrc_2012": 50.50, "omniglot": 59.98, "aircraft": 53.10, "cu_birds": 68.79, "dtd": 66.56,
-    "quickdraw": 48.96, "fungi": 39.71, "vgg_flower": 85.27, "traffic_sign": 47.12, "mscoco": 41.00,
-}  # fmt: skip
-SMALL = {  # the data, and which of its classes are tested
+    "protonet": [50.50, 59.98, 53.10, 68.79, 66.56, 48.96, 39.71, 85.27, 47.12, 41.00],
+    "matching": [45.00, 52.27, 48.97, 62.21, 64.15, 42.87, 33.97, 80.13, 47.80, 34.99],
+    "fomaml": [45.51, 55.55, 56.24, 63.61, 68.04, 43.96, 32.10, 81.74, 50.93, 35.30],
+    "proto-maml": [49.53, 63.37, 55.95, 68.66, 66.49, 51.52, 39.96, 87.15, 48.83, 43.74],
+}
+SMALL_SETS = {  # the data, and which of its classes are tested
     "omniglot": ("omniglot-lake", "test"),
     "fc100": ("fc100", "test"),
     "mnist": ("mnist", "all"),
@@ -32,6 +39,14 @@ SMALL = {  # the data, and which of its classes are tested
     "textures": (FOLDERS / "textures", "all"),
 }
 WAYS, MOST_SHOTS = 50, 30  # the sampler's bound, and the last count that is plotted
+TEMPERED, INNER = mj.models.tempered(mj.models.Conv4()), {"inner": optax.sgd(0.0054), "steps": 6}
+LEARNERS = {
+    "protonet": mj.protonet(TEMPERED, ways=WAYS, norm="running"),
+    "matching": mj.matching(mj.models.Conv4(), ways=WAYS, norm="running"),
+    "fomaml": mj.fomaml(mj.models.with_head(mj.models.Conv4(), WAYS), **INNER),
+    "proto-maml": mj.proto_maml(TEMPERED, ways=WAYS, **INNER),
+}
+MINI = {"steps": 1_500, "decay_steps": 1_500, "train_shots": 3, "queries": 3, "tasks_per_step": 1}
 TRAINING_BOUNDS = {"max_ways": 20, "max_support": 60, "max_queries": 3}
 
 
@@ -49,15 +64,16 @@ def with_breakdown(learner):
         }
         return {**learner.score(logits, query), **counts, "ways": (shots > 0).sum()}
 
-    inner = learner.on_embeddings
-    return learner._replace(test=test, on_embeddings=inner and with_breakdown(inner))
+    return learner._replace(test=test)
 
 
-def train_and_test(trial, name, model, steps, tasks, validation, test):
-    learner = mj.protonet(model, ways=WAYS, norm="running")
+def train(trial, name, learner, steps, tasks, validation):
     optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
-    run = trial.train(name, mj.Setup(learner, tasks, optimizer, steps, 1, validation, steps // 2, 50))
-    score = trial.test(with_breakdown(learner), run, test, episodes=600)
+    return trial.train(name, mj.Setup(learner, tasks, optimizer, steps, 1, validation, steps // 2, 50))
+
+
+def tested(trial, learner, run, tasks):
+    score = trial.test(learner.changed(with_breakdown), run, tasks, episodes=600)
     ways, asked, right = (score.details[name] for name in ("ways", "asked", "right"))
     trial.notes["by_ways"] = [percent(score.values[ways == n].sum(), np.sum(ways == n)) for n in range(WAYS + 1)]
     trial.notes["by_shots"] = list(map(percent, right.sum(0), asked.sum(0)))
@@ -68,13 +84,20 @@ def percent(part, whole):
     return round(float(100 * part / whole), 1) if whole else None
 
 
-def benchmark(trial, source):
-    def episodes(source, split):
-        folder = FOLDERS / source
-        return mj.data.meta_dataset(source, split, folder if folder.exists() else None, per_class=300)
+def benchmark_episodes(source, split):
+    folder = FOLDERS / source
+    return mj.data.meta_dataset(source, split, folder if folder.exists() else None, per_class=300)
 
-    tasks, validation = episodes("ilsvrc_2012", "train"), episodes("ilsvrc_2012", "val")
-    return train_and_test(trial, "benchmark", mj.models.Conv4(), 75_000, tasks, validation, episodes(source, "test"))
+
+def benchmark(trial, method, source):
+    tasks, validation = (benchmark_episodes("ilsvrc_2012", split) for split in ("train", "val"))
+    run = train(trial, method, LEARNERS[method], 75_000, tasks, validation)
+    return tested(trial, LEARNERS[method], run, benchmark_episodes(source, "test"))
+
+
+def from_mini(trial, source):
+    tasks = benchmark_episodes(source, "test")
+    return tested(trial, LEARNERS["protonet"], trial.recipe("protonet", "mini-imagenet", **MINI), tasks)
 
 
 def small(trial, source):
@@ -89,7 +112,8 @@ def small(trial, source):
         mj.data.mixture([episodes(name, split, **TRAINING_BOUNDS) for name in ("omniglot-lake", "fc100")])
         for split in ("train", "val")
     )
-    return train_and_test(trial, "small", mj.models.Conv4(filters=32), 400, tasks, validation, episodes(*SMALL[source]))
+    learner = mj.protonet(mj.models.Conv4(filters=32), ways=WAYS, norm="running")
+    return tested(trial, learner, train(trial, "small", learner, 400, tasks, validation), episodes(*SMALL_SETS[source]))
 
 
 def figures(results):
@@ -103,10 +127,18 @@ def figures(results):
     }
 
 
-ROWS = {f"small-{source}": Row(partial(small, source=source), deviations=["not the benchmark"]) for source in SMALL}
-for source, published in PUBLISHED.items():
-    deviations = ["Conv4 from scratch on 84 pixels, for a pre-trained ResNet on 126", "300 images a class"]
-    ROWS[f"benchmark-{source}"] = Row(partial(benchmark, source=source), published, deviations=deviations)
+ROWS = {
+    f"small-{source}": Row(partial(small, source=source), deviations=["not the benchmark"]) for source in SMALL_SETS
+}
+CONV4 = "Conv4 from scratch on 84 pixels, for a pre-trained ResNet on 126"
+for method, accuracies in PUBLISHED.items():
+    for source, published in zip(SOURCES, accuracies, strict=True):
+        row = partial(benchmark, method=method, source=source)
+        ROWS[f"{method}-{source}"] = Row(row, published, deviations=[CONV4, "300 images a class"])
+# miniImageNet's training classes are among ImageNet's test classes, so that source is left out.
+for source, published in zip(SOURCES[1:], PUBLISHED["protonet"][1:], strict=True):
+    deviations = [CONV4, "a short 20-way training on 64 classes of ImageNet, for 712"]
+    ROWS[f"from-mini-{source}"] = Row(partial(from_mini, source=source), published, deviations=deviations)
 
 if __name__ == "__main__":
     main(__file__, ROWS, figures)

@@ -3,8 +3,8 @@
 Every row of a data set starts from one pre-trained ResNet-12 and is scored on the same test episodes. `ss`
 meta-learns scales and shifts, `ft` the weights themselves, and `hard` adds hard tasks. `head` is the pre-trained
 network with only a head fitted, by the same inner loop. Batch norm is transductive, as in the authors' code, but
-for `simple-shot` and `fine-tune`, which use the pre-training's statistics. The `ft`, `head` and `fine-tune`
-figures are from an ablation that could not be confirmed.
+for `simple-shot` and `fine-tune`, which use the pre-training's statistics. The `ft`, `head`, `last-block` and
+`fine-tune` figures are from an ablation that could not be confirmed.
 """
 
 from functools import partial
@@ -17,7 +17,6 @@ import metajax as mj
 from metajax.experiments import Row, main
 
 PRETRAINING_STEPS, META_STEPS = 10_000, 3_000
-CONVOLUTIONS = mj.adapters.scale_and_shift("block*/conv*")
 DEVIATIONS = [
     "pre-training on balanced batches, with flips",
     "the head starts at zero, and its rate is limited by the curvature",
@@ -29,6 +28,8 @@ PUBLISHED = {  # mini 1 and 5 shots; FC100 1, 5 and 10
     "ss-hard": [61.2, 75.5, 45.1, 57.6, 63.4],
     "ft": [58.3, 71.6, 41.6, 54.4, 61.2],
     "ft-hard": [59.1, 73.1, 41.8, 55.1, 61.9],
+    "ss-last-block": [59.2, 73.1, 42.4, 55.1, 61.6],
+    "ft-last-block": [57.2, 71.6, 40.9, 54.3, 61.3],
     "fine-tune": [45.3, 64.6, 38.4, 52.6, 58.6],
     "simple-shot": [None] * 5,
 }
@@ -73,7 +74,8 @@ def measure(trial, name, shots, variant):
         state = {"statistics": run.state["statistics"]["model"]}
         return trial.test(mirrored(learner), run._replace(params=start, state=state), test, 600)
 
-    learn = "all" if variant.startswith("ft") else CONVOLUTIONS
+    blocks = "block3" if variant.endswith("last-block") else "block*"
+    learn = blocks if variant.startswith("ft") else mj.adapters.scale_and_shift(f"{blocks}/conv*")
     learner = partial(mj.meta_transfer, model, 5, learn=learn, norm="transductive")
     tested = mirrored(learner(mj.rules.stable_sgd(0.01), 100))
     head_only = trial.test(tested, None, test, 600)
@@ -98,9 +100,10 @@ for column, (name, shots) in enumerate(COLUMNS):
             30_000 if variant.startswith(("ss", "ft")) else 10_000,
             DEVIATIONS,
         )
-ROWS["fc100-5w1s-ss-hard"] = ROWS["fc100-5w1s-ss-hard"]._replace(
-    miss="hard tasks gave no gain here, and their schedule was never released. Validation was flat after 500 steps"
-)
+MISSES = {
+    "fc100-5w1s-ss-hard": "hard tasks gave no gain here, and their schedule was never released. Validation was flat "
+    "after 500 steps"
+}
 
 if __name__ == "__main__":
     main(__file__, ROWS)

@@ -1,7 +1,7 @@
 """Koch, Zemel and Salakhutdinov 2015, "Siamese Neural Networks for One-shot Image Recognition".
 
 The Omniglot columns are against the Siamese network that Vinyals et al. 2016 trained on that split. Lake's 20
-runs are scored with models that saw only the background alphabets.
+runs, the verification of pairs and MNIST are scored with a model that saw only the background alphabets.
 """
 
 from functools import partial
@@ -32,12 +32,34 @@ def hausdorff(trial):
     return mj.Score("accuracy", np.array(accuracies))
 
 
-ROWS = {"lake-runs-hausdorff": Row(hausdorff, 61.2)}
-ROWS["lake-runs"] = Row(
-    partial(by_recipe, method="siamese", data="omniglot-lake", test=mj.data.lake_runs),
-    92.0,
-    deviations=["Conv4 on 28 pixels", "25 training alphabets", "no affine distortions"],
-)
+def verification(trial):
+    """As many pairs of one character as of two from one alphabet. Validation alphabets choose the threshold."""
+    trained, data = trial.recipe("siamese", "omniglot-lake"), mj.data.load("omniglot-lake")
+    validation, test = (mj.data.episodes(split, 2, within=split.families()) for split in (data.val, data.test))
+    verifier = mj.verifier(trained.learner, trained.params, validation, trial.episodes or 1_000, state=trained.state)
+
+    def four_pairs(params, episode, key, state):
+        support, query, _ = episode
+        rows, columns = np.indices((2, 2)).reshape(2, -1)
+        right = verifier.same(support.x[rows], query.x[columns]) == (support.y[rows] == query.y[columns])
+        return {"accuracy": right.mean()}
+
+    return trial.test(trained.learner._replace(test=four_pairs), trained, test, 2_500)
+
+
+def digits():
+    return mj.data.episodes(mj.data.load("mnist").all, 10, 1, 5)
+
+
+KOCH = ["Conv4 on 28 pixels", "25 training alphabets", "no affine distortions"]
+ROWS = {
+    "lake-runs-hausdorff": Row(hausdorff, 61.2),
+    "lake-runs": Row(
+        partial(by_recipe, method="siamese", data="omniglot-lake", test=mj.data.lake_runs), 92.0, None, KOCH
+    ),
+    "verification": Row(verification, 91.63, None, KOCH),
+    "mnist-10w1s": Row(partial(by_recipe, method="siamese", data="omniglot-lake", test=digits), 70.3, None, KOCH),
+}
 for (ways, shots), published in {(5, 1): 96.7, (5, 5): 98.4, (20, 1): 88.0, (20, 5): 96.5}.items():
     measure = partial(by_recipe, method="siamese", data="omniglot", ways=ways, shots=shots)
     deviations = ["anti-aliased images", "1,028 training characters for 1,200"]

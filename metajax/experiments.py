@@ -13,6 +13,7 @@ import jax
 from metajax import recipes, storage
 from metajax.console import program
 from metajax.errors import InputError
+from metajax.tabulate import as_markdown
 from metajax.training import hosts
 from metajax.training.evaluate import Score, evaluate
 from metajax.training.folder import versions
@@ -41,7 +42,14 @@ class Trial(NamedTuple):
         self.trained.append(setup.train(folder=folder, max_minutes=self.max_minutes, **options))
         return self.trained[-1]
 
-    def test(self, learner: Learner, run: Run | None, tasks: Tasks, episodes: int = 1_000) -> Score:
+    def recipe(self, method: str, data: str, **choices: Any) -> recipes.Trained:
+        """Train as the command line does, with any `choices`. Rows that make the same ones share a model."""
+        settings = recipes.resolve(method, data, seed=self.seed, **choices)
+        setup, name = recipes.setup(settings), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
+        run = self.train(name, setup, settings=recipes.lasting(settings))
+        return recipes.Trained(setup.learner, run.params, run.state, settings, run.best_step)
+
+    def test(self, learner: Learner, run: Run | recipes.Trained | None, tasks: Tasks, episodes: int = 1_000) -> Score:
         """The score on test episodes that are the same for every learner. An untrained one has no `run`."""
         key = jax.random.key(TEST_SEED)
         params, state = (run.params, run.state) if run else (learner.init(key, tasks.sample(key)), None)
@@ -59,7 +67,6 @@ class Row(NamedTuple):
     published: float | None = None
     paper_steps: int | None = None
     deviations: Sequence[str] = ()
-    miss: str = ""  # the likely cause, if the recorded result falls short of the published one
 
 
 def by_recipe(
@@ -69,22 +76,17 @@ def by_recipe(
     ways: int | None = None,
     shots: int | None = None,
     *,
-    train: Mapping[str, int] | None = None,
     test: Callable[[], Tasks] | None = None,
-    test_learner: Learner | None = None,
     **choices: Any,
 ) -> Score:
-    """Train as the command line does, with any `choices`, and with the ways and shots in `train`.
+    """Score `trial.recipe(method, data, **choices)` on `test()`, or else as `metajax eval` does.
 
-    Then test at `ways` and `shots` if they are given, or on `test()`.
+    A method with one output for each way is trained at `ways` and `shots`. Any other has one model for them all.
     """
-    choices = {**(train or {}), **choices}
-    settings = recipes.resolve(method, data, seed=trial.seed, **choices)
-    setup, name = recipes.setup(settings), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
-    run = trial.train(name, setup, settings=recipes.lasting(settings))
-    trained = recipes.Trained(test_learner or setup.learner, run.params, run.state, settings, run.best_step)
+    episode = {"ways": ways, "shots": shots} if ways and recipes.METHODS[method].fixed_ways else {}
+    trained = trial.recipe(method, data, **episode, **choices)
     if test:
-        return trial.test(trained.learner, run, test())
+        return trial.test(trained.learner, trained, test())
     return trained.evaluate(trial.episodes or 1_000, ways=ways, shots=shots)
 
 
@@ -117,7 +119,7 @@ def _figures(score: Score) -> dict[str, float]:
 
 def table(rows: Mapping[str, Row], results: Path) -> str:
     """Markdown: each row's published number beside what its results file holds."""
-    lines = ["| row | published | measured | queries | steps | minutes | hardware | deviations |", "|" + " --- |" * 8]
+    lines = [["row", "published", "measured", "queries", "steps", "minutes", "hardware", "deviations"]]
     for name, row in rows.items():
         cells, file = ["not run", "", "", "", "", ""], results / f"{name}.json"
         if file.exists():
@@ -128,16 +130,17 @@ def table(rows: Mapping[str, Row], results: Path) -> str:
                 for baseline, gain in result.get("gain_over", {}).items()
             ]
             gains += [f"; {name} {value}" for name, value in result.get("also", {}).items()]
+            share = f" of {row.paper_steps:,} ({result['steps'] / row.paper_steps:.0%})" if row.paper_steps else ""
             cells = [
                 f"{result['measured']:.{digits}f} ± {result['ci95']:.{digits}f}{metric}" + "".join(gains),
                 "transductive" if result["transductive"] else "inductive",
-                f"{result['steps']:,}" + (f" of {row.paper_steps:,}" if row.paper_steps else ""),
+                f"{result['steps']:,}{share}",
                 f"{result['wall_seconds'] / 60:.1f}",
                 result["hardware"],
                 "; ".join(result["deviations"]),
             ]
-        lines.append("| " + " | ".join([name, str(row.published or ""), *cells]) + " |")
-    return "\n".join(lines)
+        lines.append([name, str(row.published or ""), *cells])
+    return as_markdown(lines)
 
 
 def falls_short(result: Mapping[str, Any]) -> bool:

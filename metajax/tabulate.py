@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 Rows = Sequence[Sequence[str | float]]  # the first is the header
+MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # within a word, an underscore is plain
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"}
@@ -26,7 +27,7 @@ def as_csv(rows: Rows) -> str:
 
 
 def as_markdown(rows: Rows) -> str:
-    lines = [[re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(cell)) for cell in row] for row in rows]
+    lines = [[MARKDOWN.sub(r"\\\g<0>", printable(cell)) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
 
 

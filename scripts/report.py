@@ -41,13 +41,15 @@ def report():
     for script in sorted((ROOT / "experiments").glob("*.py")):
         module, results = runpy.run_path(str(script)), RESULTS / script.stem
         measured = {name: row for name, row in module["ROWS"].items() if (results / f"{name}.json").exists()}
+        causes = dict(module.get("MISSES", {}))
         for name, row in measured.items():
             result = json.loads((results / f"{name}.json").read_bytes())
             if falls_short(result):
-                assert row.miss, f"{script.stem} {name} falls short: give its Row the likely cause"
-                misses.append([f"{script.stem} {name}", row.published, f"{result['measured']:.3g}", row.miss])
+                assert name in causes, f"{script.stem} {name} falls short: give the likely cause in MISSES"
+                misses.append([f"{script.stem} {name}", row.published, f"{result['measured']:.3g}", causes.pop(name)])
             else:
                 close += bool(row.published and result["steps"]) and result["metric"] == "accuracy"
+        assert not causes, f"{script.stem} no longer falls short in {', '.join(causes)}: remove that from MISSES"
         papers += [f"## {script.stem}", module["__doc__"].strip(), table(measured, results)]
         if rest := [name for name in module["ROWS"] if name not in measured]:
             papers.append(f"Defined but not run: {', '.join(rest)}.")

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ if jax.__version_info__ < (0, 11):  # later ones lack the older, quicker code ge
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are for float32, not TF32
+gc.set_threshold(200_000)  # tracing makes many objects and little garbage
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 hypothesis.settings.load_profile("seeded")
 
