@@ -70,6 +70,11 @@ MISSES = {
     "imaml-omniglot-5w1s": "a short run, whose five solver steps leave a quarter of the residual; a fifth of λ helped "
     "little. Adapting only the head, as the command line does, learns far sooner",
     "meta-lstm-mini-5w1s": "500 single episodes, under a hundredth of the paper's",
+    **{
+        f"{method}-mini-5w{shots}s": "under three passes over the images; validation still rose"
+        for method in ("baseline-plus-plus", "simple-shot")
+        for shots in (1, 5)
+    },
 }
 
 if __name__ == "__main__":

@@ -66,6 +66,10 @@ for (ways, shots), published in {(5, 1): 96.7, (5, 5): 98.4, (20, 1): 88.0, (20,
     ROWS[f"omniglot-{ways}w{shots}s"] = Row(measure, published, None, deviations)
     for loss in ("contrastive", "triplet") if shots == 1 else ():
         ROWS[f"omniglot-{ways}w{shots}s-{loss}"] = Row(partial(measure, loss=loss))
+MISSES = {
+    "lake-runs": "the paper has 105 pixels, affine copies and ten more alphabets; 400 trials are also few",
+    "mnist-10w1s": "another network, which never saw strokes as thick as the digits'",
+}
 
 if __name__ == "__main__":
     main(__file__, ROWS)

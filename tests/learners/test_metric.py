@@ -155,3 +155,21 @@ def test_too_few_outputs_are_named():
     learner = mj.protonet(mj.PIXELS, ways=3)
     with pytest.raises(mj.InputError, match="4 ways"):
         mj.evaluate(learner, learner.init(KEY, EPISODE), mj.data.episodes(blobs().test, 4), 5)
+
+
+def test_tempering_divides_squared_distances_by_the_root_of_the_width():
+    learner, episode = mj.protonet(mj.models.tempered(mj.PIXELS)), random_episode((16,), shots=1)
+    logits = learner.predict(learner.adapt(learner.init(KEY, episode), episode.support, KEY), episode.query.x)
+    assert_close(logits, -np.square(episode.query.x[:, None] - episode.support.x).sum(-1) / 4)
+
+
+@pytest.mark.parametrize("method", ["protonet", "proto-maml"])
+def test_the_default_for_photographs_starts_near_chance(method):
+    settings = {**mj.recipes.METHODS[method].defaults["photos"], "kind": "photos"}
+    episode = random_episode((64, 64, 3), shots=1, queries=1)
+
+    def first_loss(**changes):
+        learner = mj.recipes.METHODS[method].learner({**settings, **changes})
+        return jax.jit(lambda: learner.loss(learner.init(KEY, episode), episode, KEY)[0])()
+
+    assert first_loss() < 3 < first_loss(tempered=False)  # chance is log 3
