@@ -12,7 +12,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version_info__ < (0, 11):  # later ones lack the older, quicker code generator
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    _quicker = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_quicker}"
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are for float32, not TF32
 gc.set_threshold(200_000)  # tracing makes many objects and little garbage

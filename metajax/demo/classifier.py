@@ -20,11 +20,11 @@ class DrawingClassifier:
 
     def __init__(self, trained: Trained) -> None:
         learner, params, state, settings, _ = trained.inductive()
-        adapt, predict = predictor(learner, params, state)
         self.shape, self.method, self.data = tuple(settings["example_shape"]), settings["method"], settings["data"]
         if len(self.shape) != 3:
             raise InputError(f"The demo needs a run on images, but this one was trained on {self.data}.")
         self.slots = int(min(MOST_CLASSES, trained.most_ways, max(settings["train_ways"], settings["ways"])))
+        adapt, predict = predictor(learner, params, state)
 
         @functools.lru_cache(maxsize=4)
         def learned(examples: tuple[Drawing, ...]) -> Tree:
