@@ -37,6 +37,8 @@ def verifier(
     """The similarity of a Siamese or Prototypical learner, with the threshold that is best on `validation`."""
     require_at_least(1, episodes=episodes)
     key = jax.random.key(0) if key is None else key
+    if learner.shortcut and not learner.shortcut.holds_for(learner):
+        raise InputError("This learner no longer compares plain embeddings. Pass the metric learner that it wraps.")
 
     def embed(x: Tree) -> Array:
         z = learner.embed and learner.embed(params, x, state)

@@ -173,3 +173,10 @@ def test_the_default_for_photographs_starts_near_chance(method):
         return jax.jit(lambda: learner.loss(learner.init(KEY, episode), episode, KEY)[0])()
 
     assert first_loss() < 3 < first_loss(tempered=False)  # chance is log 3
+
+
+def test_a_verifier_does_not_pass_over_a_replaced_function():
+    learner, tasks = mj.protonet(mj.PIXELS), mj.data.episodes(blobs().val)
+    for changed in (learner._replace(predict=lambda *_: 0), mj.augment.enlarged(learner, lambda key, x: x)):
+        with pytest.raises(mj.InputError, match="no longer compares plain embeddings"):
+            mj.verifier(changed, learner.init(KEY, EPISODE), tasks)
