@@ -135,7 +135,7 @@ for method, accuracies in PUBLISHED.items():
     for source, published in zip(SOURCES, accuracies, strict=True):
         row = partial(benchmark, method=method, source=source)
         ROWS[f"{method}-{source}"] = Row(row, published, deviations=[CONV4, "300 images a class"])
-# miniImageNet's training classes are among ImageNet's test classes, so that source is left out.
+# miniImageNet's training classes may be among ImageNet's test classes, so that source is left out.
 for source, published in zip(SOURCES[1:], PUBLISHED["protonet"][1:], strict=True):
     deviations = [CONV4, "a short 20-way training on 64 classes of ImageNet, for 712"]
     ROWS[f"from-mini-{source}"] = Row(partial(from_mini, source=source), published, deviations=deviations)
