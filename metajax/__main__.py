@@ -1,3 +1,3 @@
-from metajax.cli import main
+from metajax.apps.cli import main
 
 main(prog_name="metajax")

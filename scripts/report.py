@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmark.table import backbone_table, interface_tables, speed_table
 
 import metajax as mj
-from metajax.experiments import falls_short, table
-from metajax.tabulate import as_markdown
+from metajax.apps.experiments import falls_short, table
+from metajax.core.tabulate import as_markdown
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "experiments" / "results"

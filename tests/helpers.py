@@ -11,7 +11,7 @@ import optax
 from click.testing import CliRunner
 
 import metajax as mj
-from metajax.cli import main
+from metajax.apps.cli import main
 
 KEY = jax.random.key(0)
 

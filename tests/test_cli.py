@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import metajax as mj
-from metajax import storage
+from metajax.core import storage
 from metajax.training.folder import RunFolder
 from tests.data.test_folders import write
 from tests.helpers import assert_identical, metajax, python

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import metajax as mj
-from metajax import tabulate
+from metajax.core import tabulate
 from tests.helpers import assert_close, metajax
 
 

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
-from metajax.demo.classifier import DrawingClassifier
-from metajax.demo.drawings import MOST_POINTS, parsed, rendered
-from metajax.demo.server import MOST_BYTES, Server
+from metajax.apps.demo.answers import DrawingClassifier
+from metajax.apps.demo.drawings import MOST_POINTS, parsed, rendered
+from metajax.apps.demo.server import MOST_BYTES, Server
 from tests.helpers import KEY, assert_close
 
 ANGLES = np.linspace(0, 2 * np.pi, 17)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import metajax as mj
-from metajax.experiments import Trial
+from metajax.apps.experiments import Trial
 from tests.helpers import python
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"

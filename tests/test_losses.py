@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
-from metajax.batches import minibatch
+from metajax.core.batches import minibatch
 from tests.helpers import KEY, assert_close
 
 

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import metajax as mj
-from metajax.optimizers import Problem, as_optimizer, loss_curve, problems
-from metajax.optimizers.lstm import log_and_sign
+from metajax.methods.optimizers import Problem, as_optimizer, loss_curve, problems
+from metajax.methods.optimizers.lstm_rules import log_and_sign
 from tests.helpers import (
     KEY,
     assert_close,

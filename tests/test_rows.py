@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import metajax as mj
-from metajax.experiments import Trial, measure
-from metajax.optimizers import problems
-from metajax.task_sources import as_pytree, draw, first_state
+from metajax.apps.experiments import Trial, measure
+from metajax.core.sources import as_pytree, draw, first_state
+from metajax.methods.optimizers import problems
 from metajax.training.evaluate import score_episode
 from tests.helpers import KEY
 from tests.test_experiments import EXPERIMENTS, script

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
-from metajax.soft import constructions
+from metajax.methods.soft import constructions
 from tests.helpers import KEY, assert_close
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -11,11 +11,11 @@ from urllib.parse import quote
 import numpy as np
 from filelock import FileLock
 
-from metajax.data import images
-from metajax.data.archives import cache_folder
+from metajax.core.errors import InputError
+from metajax.data.benchmarks.archives import cache_folder
+from metajax.data.benchmarks.official import Record
 from metajax.data.classes import Classes, by_class
-from metajax.data.sources import Record
-from metajax.errors import InputError
+from metajax.data.inputs import images
 
 LAYOUT = 1  # raise it when decoding changes, and the arrays are made again
 MIXED_SIZE = 84  # the side for a set whose pictures differ in size

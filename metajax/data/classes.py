@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from metajax.core.errors import InputError
 from metajax.data import disk
-from metajax.errors import InputError
 
 FEWEST_HELD_OUT = 5  # classes in a validation or test split, so that it fills a 5-way episode
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from metajax.errors import InputError
+from metajax.core.errors import InputError
 
 VARIABLE, DEFAULT_GIGABYTES = "METAJAX_RESIDENT_GB", 2.0
 BLOCK_BYTES = 2**24

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn.initializers import Initializer
 
-from metajax.batches import as_inputs
-from metajax.errors import InputError
+from metajax.core.batches import as_inputs
+from metajax.core.errors import InputError
 from metajax.models.modes import moments
-from metajax.ops.conv import FEW_CHANNELS, on_cpu
-from metajax.ops.first_block import normalised_conv
+from metajax.models.ops.conv import FEW_CHANNELS, on_cpu
+from metajax.models.ops.first_block import normalised_conv
 
 
 class ConvBlock(nn.Module):

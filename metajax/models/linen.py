@@ -9,10 +9,10 @@ import jax
 from flax.errors import ScopeParamShapeError
 from jax import Array
 
-from metajax.errors import InputError
+from metajax.core.errors import InputError
+from metajax.core.types import Network, Tree
 from metajax.models.conv4 import ConvBlock
 from metajax.models.modes import mode_arguments, moments
-from metajax.types import Network, Tree
 
 
 def from_linen(module: nn.Module) -> Network:

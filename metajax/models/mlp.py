@@ -6,7 +6,7 @@ import flax.linen as nn
 from jax import Array
 from jax.nn.initializers import Initializer
 
-from metajax.batches import as_inputs
+from metajax.core.batches import as_inputs
 
 
 class MLP(nn.Module):

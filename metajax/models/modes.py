@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metajax.batches import as_column
+from metajax.core.batches import as_column
 
 
 def moments(x: Array, mask: Array | None, features: Any = -1) -> tuple[Array, Array]:

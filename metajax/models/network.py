@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from metajax.errors import InputError
-from metajax.ops.rewrite import tuned
-from metajax.types import Model, Network, Tree
+from metajax.core.errors import InputError
+from metajax.core.types import Model, Network, Tree
+from metajax.models.ops.rewrite import tuned
 
 
 def as_network(model: Any) -> Network:

@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from jax import Array
 
+from metajax.core.types import Network, Tree
 from metajax.models.modes import mode_arguments, moments
-from metajax.types import Network, Tree
 
 
 def from_nnx(module: nnx.Module) -> Network:

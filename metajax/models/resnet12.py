@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import flax.linen as nn
 from jax import Array
 
-from metajax.batches import as_inputs
-from metajax.errors import InputError
+from metajax.core.batches import as_inputs
+from metajax.core.errors import InputError
 
 LEAK = 0.1
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metajax.losses import ABSENT
-from metajax.types import Tree
+from metajax.core.losses import ABSENT
+from metajax.core.types import Tree
 
 # At the start: a label's share of its token, and the gain on queries and keys. Chosen on validation characters.
 LABEL_SCALE, FOCUS = 0.5, 1.5

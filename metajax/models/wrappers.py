@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metajax import adapters
-from metajax.errors import require_at_least
+from metajax.core import adapters
+from metajax.core.errors import require_at_least
+from metajax.core.types import Network, Tree
 from metajax.models.network import as_network
-from metajax.ops.rewrite import narrowed
-from metajax.types import Network, Tree
+from metajax.models.ops.rewrite import narrowed
 
 
 def starting_from(model: Any, weights: Tree) -> Network:

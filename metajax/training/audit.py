@@ -11,11 +11,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from metajax import adapters, batches
+from metajax.core import adapters, batches
+from metajax.core.sources import as_pytree
+from metajax.core.types import Episode, Learner, Tasks, Tree
 from metajax.data.classes import Classes, Dataset
-from metajax.task_sources import as_pytree
 from metajax.training.meta_grad import given
-from metajax.types import Episode, Learner, Tasks, Tree
 
 EPISODES = 300
 SURPRISE = 5.0  # standard errors, beyond which chance is no explanation

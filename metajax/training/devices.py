@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metajax.errors import InputError, require_at_least
-from metajax.types import Tree
+from metajax.core.errors import InputError, require_at_least
+from metajax.core.types import Tree
 
 AXIS = "tasks"
 SMALL_TASK = 20_000  # numbers in the weights and one episode, below which a CPU is better off with vmap

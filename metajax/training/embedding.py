@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metajax.task_sources import episode_shapes
+from metajax.core.sources import episode_shapes
+from metajax.core.types import Learner, Tree
 from metajax.training.devices import Devices, map_tasks, plan
-from metajax.types import Learner, Tree
 
 BATCH = 32
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metajax import batches, losses
-from metajax.errors import DivergenceError, InputError, require_at_least
-from metajax.task_sources import as_pytree, episode_shapes, task_keys
+from metajax.core import batches, losses
+from metajax.core.errors import DivergenceError, InputError, require_at_least
+from metajax.core.sources import as_pytree, episode_shapes, task_keys
+from metajax.core.types import Batch, Episode, Learner, Metrics, Tasks, Tree
 from metajax.training.devices import Devices, map_tasks, plan
 from metajax.training.embedding import embedder
 from metajax.training.meta_grad import given
-from metajax.types import Batch, Episode, Learner, Metrics, Tasks, Tree
 
 CHUNK = 100  # episodes per compiled call, which bounds memory and the wait for Ctrl-C
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import filelock
 
-from metajax import storage
-from metajax.errors import InputError
-from metajax.types import Tree
+from metajax.core import storage
+from metajax.core.errors import InputError
+from metajax.core.types import Tree
 
 PACKAGES = ("metajax", "jax", "flax", "optax", "numpy")
 KEPT_CHECKPOINTS = 2

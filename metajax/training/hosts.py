@@ -9,9 +9,9 @@ import numpy as np
 import safetensors.numpy
 from jax.experimental import multihost_utils
 
-from metajax import storage
-from metajax.errors import InputError
-from metajax.types import Tree
+from metajax.core import storage
+from metajax.core.errors import InputError
+from metajax.core.types import Tree
 
 VARIABLE = "METAJAX_HOSTS"
 

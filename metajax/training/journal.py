@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from metajax import storage
+from metajax.core import storage
+from metajax.core.types import Tree
 from metajax.training import hosts
 from metajax.training.evaluate import Score
 from metajax.training.folder import Line, RunFolder
 from metajax.training.step import Progress
-from metajax.types import Tree
 
 SAVE_SECONDS = 15  # between checkpoints, or more if they would take over SAVE_SHARE of the time
 SAVE_SHARE = 0.02
@@ -103,7 +103,7 @@ class Journal:
             best = self._better(progress)
             self._export(best)
         if self.folder:
-            from metajax.plots import learning_curves
+            from metajax.training.curves import learning_curves
 
             with storage.replacing(self.folder.path / "curves.png") as partial:
                 learning_curves(self.history).savefig(partial)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metajax.batches import as_column
-from metajax.errors import InputError
+from metajax.core.batches import as_column
+from metajax.core.errors import InputError
+from metajax.core.types import Aux, Learner, Tree
 from metajax.training.devices import Devices, plan, reduce_tasks, vmap_tasks
-from metajax.types import Aux, Learner, Tree
 
 
 def meta_grad(

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import optax
 from jax import Array
 
+from metajax.core.types import Learner, Tasks
 from metajax.training.train import Run, train
-from metajax.types import Learner, Tasks
 
 
 class Setup(NamedTuple):

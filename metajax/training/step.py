@@ -9,11 +9,11 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from metajax.errors import DivergenceError
-from metajax.task_sources import as_pytree, draw, first_state, task_keys
+from metajax.core.errors import DivergenceError
+from metajax.core.sources import as_pytree, draw, first_state, task_keys
+from metajax.core.types import Learner, Metrics, Tasks, Tree
 from metajax.training.devices import Devices, map_tasks, plan
 from metajax.training.meta_grad import meta_grad
-from metajax.types import Learner, Metrics, Tasks, Tree
 
 PREFETCHED_AT_ONCE = 64  # episodes
 # By the first thing that is not finite, in this order.

@@ -15,15 +15,15 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
-from metajax.errors import DivergenceError, require_at_least
-from metajax.task_sources import as_pytree, episode_shapes
+from metajax.core.errors import DivergenceError, require_at_least
+from metajax.core.sources import as_pytree, episode_shapes
+from metajax.core.types import Learner, Tasks, Tree
 from metajax.training import hosts
 from metajax.training.devices import Devices
 from metajax.training.evaluate import evaluator
 from metajax.training.folder import Line, RunFolder
 from metajax.training.journal import Journal
 from metajax.training.step import Progress, Stepper
-from metajax.types import Learner, Tasks, Tree
 
 CALL_SECONDS = 1.5  # of one compiled call: long enough to reuse its working memory, short enough to answer Ctrl-C
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metajax.batches import real_rows
-from metajax.errors import InputError, require_at_least
-from metajax.task_sources import as_pytree
-from metajax.types import Batch, Learner, Tasks, Tree
+from metajax.core.batches import real_rows
+from metajax.core.errors import InputError, require_at_least
+from metajax.core.sources import as_pytree
+from metajax.core.types import Batch, Learner, Tasks, Tree
 
 
 class Verifier(NamedTuple):

@@ -133,8 +133,8 @@ def growth():
     import optax
 
     import metajax as mj
+    from metajax.data.benchmarks.official import Record
     from metajax.data.cache import decoded
-    from metajax.data.sources import Record
     from metajax.training.evaluate import evaluator
     from metajax.training.folder import RunFolder
 

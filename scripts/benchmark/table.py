@@ -2,7 +2,7 @@
 
 import statistics
 
-from metajax.tabulate import as_markdown
+from metajax.core.tabulate import as_markdown
 
 
 def speed_table(results):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import metajax as mj
-from metajax.data import splits
+from metajax.data.benchmarks import splits
 from tests.helpers import python
 
 PARTS = ("train", "val", "test")

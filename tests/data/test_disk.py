@@ -7,7 +7,7 @@ import pytest
 
 import metajax as mj
 from metajax.data import cache, disk
-from metajax.data.sources import Record
+from metajax.data.benchmarks.official import Record
 from tests.helpers import KEY, assert_close, assert_identical
 
 

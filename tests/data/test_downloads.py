@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import metajax as mj
-from metajax.data import sources, splits
+from metajax.data.benchmarks import official as sources
+from metajax.data.benchmarks import splits
 from tests.helpers import assert_identical, python
 
 IMAGES, LABELS = (

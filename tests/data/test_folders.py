@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import metajax as mj
-from metajax.data import folders, images
+from metajax.data.inputs import folders, images
 from tests.helpers import assert_close, assert_identical
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)

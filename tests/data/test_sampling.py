@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
-from metajax.data.pool import distinct
+from metajax.data.samplers.pool import distinct
 from tests.helpers import KEY, assert_close, assert_identical
 
 

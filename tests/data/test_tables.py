@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metajax as mj
-from metajax.data import tables
+from metajax.data.inputs import tables
 from tests.helpers import KEY, assert_close, assert_identical, metajax
 
 CLEAN = "b,a,label\n1.5,-2,x\n2.25,1e3,y\n0.125,4,x\n"

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import metajax as mj
-from metajax.ops import conv, first_block
+from metajax.models.ops import conv, first_block
 from tests.helpers import KEY, assert_close
 
 

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import metajax as mj
-from metajax.tracing import primitives
+from metajax.core.tracing import primitives
 from tests.helpers import (
     KEY,
     assert_close,

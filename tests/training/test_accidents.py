@@ -32,7 +32,7 @@ def run(original, tmp_path):
 
 @pytest.mark.parametrize("accident", [FULL_DISK, KILLED_WHILE_SAVING])
 def test_a_save_that_fails_leaves_the_last_checkpoint(accident, run, original):
-    program = f"{accident}\nimport metajax.cli; metajax.cli.main()"
+    program = f"{accident}\nimport metajax.apps.cli; metajax.apps.cli.main()"
     command = [sys.executable, "-B", "-c", program, "train", "--steps=4", f"--out={run}"]
     result = subprocess.run(command, capture_output=True, text=True)
     if accident == FULL_DISK:

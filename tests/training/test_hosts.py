@@ -15,10 +15,10 @@ from tests.helpers import assert_close
 
 SETTINGS = {"tasks_per_step": 6, "validation_episodes": 7, "validate_every": 50, "width": 8}
 PROGRAM = """
-import sys, jax, metajax.cli, metajax.training.journal as journal
+import sys, jax, metajax.apps.cli, metajax.training.journal as journal
 jax.config.update("jax_num_cpu_devices", 2)
 journal.SAVE_SECONDS, journal.SAVE_SHARE = 0, 1
-metajax.cli.main(sys.argv[1:])
+metajax.apps.cli.main(sys.argv[1:])
 """
 
 

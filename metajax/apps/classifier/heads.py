@@ -1,0 +1,91 @@
+"""The classifiers that `fit` puts over a backbone's embeddings, or over a table's columns."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metajax.core import losses
+from metajax.core.errors import InputError
+from metajax.core.types import Batch, Learner, Tree
+from metajax.data.classes import Classes
+from metajax.data.samplers.sampling import episodes
+from metajax.methods.metric.metric_based import PIXELS, Head, label_matrix, metric_based, squared_distances, unit
+from metajax.methods.metric.protonet import prototypes
+
+KEPT = 0.95  # the share of known classes' examples that pass the threshold
+PRIOR_EXAMPLES = 2  # how many examples' worth of belief that a column varies as much within classes as overall
+
+
+class Calibration(NamedTuple):
+    """What turns cosines into probabilities, and into "none of these"."""
+
+    temperature: float  # divides the cosines
+    threshold: float | None = None  # an input of lower `familiarity` is none of the classes
+
+
+# From the calibration rows of experiments/fit.py, which see validation classes only.
+CALIBRATED = {
+    "facebook/dinov2-small": Calibration(0.0499, 0.151),
+    "timm/resnet18.a1_in1k": Calibration(0.0362, 0.603),
+}
+
+
+def cosine_head(temperature: float, ways: int | None = None) -> Learner:
+    """Over embeddings: the logit of class k is cos(x, cₖ) / temperature, with cₖ its mean direction."""
+    head = Head(
+        fit=lambda _, z, labels: unit(prototypes(unit(z), labels)),
+        logits=lambda _, centres, queries: unit(queries) @ centres.T / temperature,
+    )
+    return metric_based(PIXELS, head, ways=ways)
+
+
+def gaussian_head(ways: int | None = None) -> Learner:
+    """Over standardised columns: Gaussian classes that share one covariance, shrunk towards the identity."""
+
+    def fit(_: Tree, z: Array, labels: Array) -> Tree:
+        centres = prototypes(z, labels)
+        spread = (z - labels @ centres) * labels.sum(1, keepdims=True)
+        width, free = z.shape[1], labels.sum() - (labels.sum(0) > 0).sum()
+        prior = PRIOR_EXAMPLES + width * jnp.minimum(1, width / jnp.maximum(free, 1))
+        variances = (jnp.square(spread).sum(0) + PRIOR_EXAMPLES) / (free + PRIOR_EXAMPLES)
+        return centres, jnp.linalg.cholesky((spread.T @ spread + prior * jnp.diag(variances)) / (free + prior))
+
+    def logits(_: Tree, summary: Tree, queries: Array) -> Array:
+        centres, root = summary
+        whitened = (jax.scipy.linalg.solve_triangular(root, z.T, lower=True).T for z in (queries, centres))
+        return -squared_distances(*whitened) / 2
+
+    return metric_based(PIXELS, Head(fit, logits), ways=ways)
+
+
+def familiarity(support: Batch, x: Tree, ways: int) -> Array:
+    """Each embedding's mean cosine to the examples of its nearest class. Their number does not bias it."""
+    labels = label_matrix(support, ways)
+    return losses.hide_absent(unit(x) @ prototypes(unit(support.x), labels).T, labels.any(0)).max(1)
+
+
+def calibrate(validation: Classes, count: int = 500) -> Calibration:
+    """The most likely temperature, and the threshold, in `count` 5-way episodes each of 1 and 5 shots.
+
+    Args:
+        validation: embeddings of classes like those that will be fitted, but not those themselves.
+    """
+    if len(validation) < 2 or validation.counts.min() < 2:
+        raise InputError("Calibration needs at least two validation classes, each with two pictures or more.")
+    ways, most = min(5, len(validation)), int(validation.counts.min()) - 1
+    learner = cosine_head(1.0, ways)
+
+    def outcomes(tasks: Tree, key: Array) -> Tree:
+        support, query, _ = episode = tasks.sample(key)
+        cosines = learner.predict(learner.adapt(learner.init(key, episode), support, key), query.x)
+        return cosines, query.y, familiarity(support, query.x, ways)
+
+    keys, run = jax.random.split(jax.random.key(0), count), jax.jit(jax.vmap(outcomes, (None, 0)))
+    drawn = [run(episodes(validation, ways, min(shots, most)), keys) for shots in (1, 5)]
+    cosines, labels, known = jax.tree.map(lambda *parts: np.concatenate(parts), *drawn)
+    candidates = np.geomspace(0.005, 1, 100)
+    surprise = jax.lax.map(lambda temperature: losses.cross_entropy(cosines / temperature, labels), candidates)
+    return Calibration(round(float(candidates[surprise.argmin()]), 4), round(float(np.quantile(known, 1 - KEPT)), 3))

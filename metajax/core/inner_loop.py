@@ -1,0 +1,105 @@
+"""The one inner loop. It knows nothing of models or labels: only an objective, a rule and weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from metajax.core import batches
+from metajax.core.errors import require_at_least
+from metajax.core.gradients import Gradient, only_derivative, unrolled
+from metajax.core.rules import Rule, as_rule
+from metajax.core.tracing import hoisted
+from metajax.core.types import Metrics, Tree
+
+Objective = Callable[[Tree, Tree, Array], Array]  # (weights, batch, key) -> scalar
+
+
+class Adaptation(NamedTuple):
+    weights: Tree
+    rule_state: Tree
+    losses: Array  # [steps]: the objective before each step
+    watched: Tree = None  # [steps, ...]: what `watch` returned after each step
+
+
+@dataclass(frozen=True)
+class InnerLoop:
+    """`steps` updates of `inner` on `objective(weights, batch, key)`, with a fresh key for each.
+
+    Attributes:
+        batch_size: step on mini-batches of this size. Without it, `batch` may be any pytree, or None.
+        gradient: which derivatives pass through `run`. Implicit and Reptile gradients need `outer_loss`.
+    """
+
+    objective: Objective
+    inner: Rule | optax.GradientTransformation
+    steps: int
+    batch_size: int | None = None
+    gradient: Gradient = unrolled()  # noqa: RUF009 (immutable)
+
+    def __post_init__(self) -> None:
+        require_at_least(0, steps=self.steps)
+        require_at_least(1, batch_size=self.batch_size)
+
+    def run(
+        self,
+        weights: Tree,
+        batch: Tree,
+        key: Array,
+        *,
+        rule_params: Tree = None,
+        rule_state: Tree = None,
+        watch: Callable[[Tree, Array], Tree] | None = None,
+    ) -> Adaptation:
+        """Adapt `weights`, from `rule_state` if one is given. `watch(weights, step)` follows each step."""
+        rule, start = as_rule(self.inner), jax.tree.map(_strongly_typed, weights)
+        objective = hoisted(partial(self._objective_at, batch, key), start, jnp.zeros((), jnp.int32))
+
+        def step(exact: bool, carry: Tree, t: Array) -> tuple[Tree, Tree]:
+            weights, state = carry
+            loss, grads = jax.value_and_grad(objective)(weights if exact else lax.stop_gradient(weights), t)
+            # The loss keeps its derivative even in a first-order step, where `grads` already holds it.
+            recorded = loss if exact else loss + only_derivative(grads, weights)
+            if self.gradient.proximal:
+                grads = optax.tree.add_scale(grads, self.gradient.proximal, optax.tree.sub(weights, start))
+            seen = (grads, loss) if exact else lax.stop_gradient((grads, loss))
+            weights, state = rule.step(rule_params, state, weights, *seen)
+            return (weights, state), (recorded, watch and watch(weights, t))
+
+        exact_steps = self.steps if self.gradient.exact_steps is None else self.gradient.exact_steps
+        counter, first_exact = jnp.arange(self.steps, dtype=jnp.int32), max(0, self.steps - exact_steps)
+        phases = [(False, counter[:first_exact]), (True, counter[first_exact:])]
+        carry, records = (start, rule.start(rule_params, start) if rule_state is None else rule_state), []
+        for exact, steps in [phase for phase in phases if len(phase[1])] or phases[:1]:
+            body: Callable[..., Tree] = partial(step, exact)
+            body = jax.checkpoint(body, prevent_cse=False) if self.gradient.checkpoint else body
+            carry, record = lax.scan(body, carry, steps)
+            records.append(record)
+        return Adaptation(*carry, *jax.tree.map(lambda *parts: jnp.concatenate(parts), *records))
+
+    def outer_loss(
+        self, outer: Callable[[Tree], tuple[Array, Metrics]], weights: Tree, batch: Tree, key: Array, **rule: Tree
+    ) -> tuple[Array, Metrics, Adaptation]:
+        """`outer(adapted weights)`, whose derivative is the meta-gradient that `gradient` names."""
+        adaptation = self.run(weights, batch, key, **rule)
+        if self.gradient.estimator is None:
+            return *outer(adaptation.weights), adaptation
+        adaptation = lax.stop_gradient(adaptation)
+        support_loss = lambda w: self.objective(w, batch, jax.random.fold_in(key, self.steps))  # noqa: E731
+        return *self.gradient.estimator(outer, support_loss, weights, adaptation.weights), adaptation
+
+    def _objective_at(self, batch: Tree, key: Array, weights: Tree, step: Array) -> Array:
+        order_key, step_key = jax.random.split(key)
+        if self.batch_size is not None and self.batch_size < batches.size(batch):
+            batch = batches.minibatch(batch, step, self.batch_size, order_key)
+        return self.objective(weights, batch, jax.random.fold_in(step_key, step))
+
+
+def _strongly_typed(weight: Array) -> Array:
+    """A Python number would change its type in the first step."""
+    return jnp.asarray(weight, jnp.result_type(weight))

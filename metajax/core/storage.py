@@ -1,0 +1,123 @@
+"""Trees of arrays on disk. Nothing is pickled, and a file is replaced whole or not at all."""
+
+import errno
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from metajax.core.adapters import paths
+from metajax.core.errors import InputError
+from metajax.core.types import Tree
+
+FORMAT = 1  # of run folders and of weight files
+PARTIAL = ".partial-"  # begins the name of a file that is being written, or that a kill left behind
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` once the block has succeeded."""
+    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"Could not write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, f"{json.dumps(value, indent=2)}\n".encode())
+
+
+def check_format(found: Any, path: Path) -> None:
+    if not isinstance(found, int) or found > FORMAT:
+        raise InputError(f"{path} has format {found}, and this metajax reads up to {FORMAT}. Upgrade metajax.")
+
+
+def to_arrays(tree: Tree) -> dict[str, np.ndarray]:
+    """The leaves by path, with random keys as their bits. Empty arrays, which hold nothing, are left out."""
+    leaves = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
+    # safetensors would scramble an array that is not in C order.
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in zip(paths(tree), leaves, strict=True)}
+    return {name: array for name, array in arrays.items() if array.size}
+
+
+def from_arrays(arrays: dict[str, np.ndarray], like: Tree, source: Path) -> Tree:
+    """The inverse of `to_arrays`, for a tree with the structure and shapes of `like`."""
+    unread = dict(arrays)
+
+    def read(name: str, expected: Any) -> Any:
+        if not expected.size:
+            return np.zeros(expected.shape, expected.dtype)
+        array: Any = unread.pop(name, None)
+        if array is not None and _is_key(expected):
+            array = jax.random.wrap_key_data(array)
+        if array is None or array.shape != expected.shape:
+            found = "nothing" if array is None else f"shape {array.shape}"
+            raise InputError(f"{source} does not fit: {name} needs shape {expected.shape}, but it has {found}.")
+        return array
+
+    leaves, structure = jax.tree.flatten(like)
+    tree = jax.tree.unflatten(structure, [read(name, leaf) for name, leaf in zip(paths(like), leaves, strict=True)])
+    if unread:
+        raise InputError(f"{source} does not fit: it also holds {next(iter(unread))}, which is not expected.")
+    return tree
+
+
+def within(arrays: dict[str, np.ndarray], path: str) -> dict[str, np.ndarray]:
+    """The arrays of the subtree at `path`."""
+    return {name.removeprefix(f"{path}/"): array for name, array in arrays.items() if name.startswith(f"{path}/")}
+
+
+def save(path: Path, tree: Tree, **details: Any) -> None:
+    """One safetensors file, with JSON `details` and the format version in its metadata."""
+    arrays = to_arrays(tree)
+    metadata = {"metajax": json.dumps({"format": FORMAT, "crc32": _checksum(arrays), **details})}
+    with replacing(path) as partial:
+        partial.touch()
+        usual = partial.stat().st_mode
+        try:
+            safetensors.numpy.save_file(arrays, partial, metadata)  # with no copy in memory
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from error
+        partial.chmod(usual)  # safetensors makes it private
+
+
+def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and the details that `save` wrote."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            details, names = json.loads(file.metadata()["metajax"]), file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is missing, damaged or not a file that metajax saved ({error}).") from error
+    check_format(details.get("format"), path)
+    if details.pop("crc32", None) != _checksum(arrays):
+        raise InputError(f"{path} is damaged: its arrays do not match their checksum.")
+    return arrays, details
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    return checksum
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

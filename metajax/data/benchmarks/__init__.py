@@ -1,0 +1,1 @@
+"""The published data sets: their downloads, decoding and splits."""

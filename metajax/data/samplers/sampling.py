@@ -1,0 +1,83 @@
+"""N-way K-shot episodes, drawn on the device."""
+
+from dataclasses import dataclass, field
+
+import jax
+from jax import Array
+
+from metajax.core.errors import require_at_least
+from metajax.core.types import Batch, Episode
+from metajax.data.classes import Classes
+from metajax.data.samplers.pool import STATIC, Drawn, Families, Pool, require_examples
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ClassEpisodes:
+    """What `episodes` returns."""
+
+    pool: Pool
+    ways: int = field(metadata=STATIC)
+    shots: int = field(metadata=STATIC)
+    queries: int = field(metadata=STATIC)
+    fingerprint: str = field(metadata=STATIC)
+
+    def sample(self, key: Array) -> Episode:
+        class_key, episode_key = jax.random.split(key)
+        return self.of_classes(self.pool.choose(class_key, self.ways)[0], episode_key)
+
+    def of_classes(self, classes: Array, key: Array) -> Episode:
+        """An episode in which label `i` is the pool's class number `classes[i]`."""
+        example_key, *order_keys = jax.random.split(key, 3)
+
+        def batch(key: Array, drawn: Drawn) -> Batch:
+            order = jax.random.permutation(key, drawn.offsets.size)  # position must not reveal the label
+            labels = order // drawn.offsets.shape[1]
+            offsets, real = jax.tree.map(lambda a: a.ravel()[order], drawn)
+            return Batch(self.pool.examples(classes[labels], offsets), labels, real)
+
+        sides = self.pool.draw(example_key, classes, self.shots, self.shots, self.queries)
+        support, query = map(batch, order_keys, sides)
+        return Episode(support, query, self.pool.class_ids(classes))
+
+
+def episodes(
+    classes: Classes, ways: int = 5, shots: int = 1, queries: int = 1, *, within: Families | None = None
+) -> ClassEpisodes:
+    """Episodes of `ways` classes, with `shots` support examples and `queries` other examples of each.
+
+    Which class gets which label, and the order of the examples, are drawn afresh for each episode. If the
+    examples have groups, episodes have masks, which hide what could not be drawn from separate groups.
+
+    Args:
+        within: lists of class names. Each episode stays within one, chosen uniformly. For Omniglot's
+            within-alphabet protocol, pass `classes.families()`.
+    """
+    require_at_least(1, ways=ways, shots=shots, queries=queries)
+    pool = Pool.of(classes, ways, within)
+    require_examples(classes, shots, queries)
+    return ClassEpisodes(pool, ways, shots, queries, fingerprint(classes, within))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class RegressionEpisodes:
+    """What `regression_episodes` returns."""
+
+    rows: ClassEpisodes
+
+    @property
+    def fingerprint(self) -> str:
+        return self.rows.fingerprint
+
+    def sample(self, key: Array) -> Episode:
+        return Episode(*(Batch(x[:, :-1], x[:, -1:], mask) for x, _, mask in self.rows.sample(key)[:2]))
+
+
+def regression_episodes(tasks: Classes, shots: int = 10, queries: int = 10) -> RegressionEpisodes:
+    """Episodes within one task, where each class is a task and the last feature is the target."""
+    return RegressionEpisodes(episodes(tasks, 1, shots, queries))
+
+
+def fingerprint(classes: Classes, within: Families | None) -> str:
+    return classes.fingerprint + ("" if within is None else f" within {len(within)} families")

@@ -1,0 +1,28 @@
+"""Implicit MAML (Rajeswaran, Finn, Kakade and Levine 2019).
+
+φ = argmin L_S + λ/2·‖φ − θ‖²,  with the meta-gradient (I + ∇²L_S(φ)/λ)⁻¹ ∇L_Q(φ).
+"""
+
+from typing import Any
+
+import optax
+
+from metajax.core import gradients, losses
+from metajax.core.rules import Rule, stable_sgd
+from metajax.core.types import Learner
+from metajax.methods.gradient.gradient_based import gradient_based
+
+DEFAULT_INNER = stable_sgd(0.1)
+
+
+def imaml(
+    model: Any,
+    loss: losses.Loss = losses.cross_entropy,
+    inner: Rule | optax.GradientTransformation = DEFAULT_INNER,
+    steps: int = 16,
+    proximal: float = 2.0,
+    solver_steps: int = 5,
+    **options: Any,
+) -> Learner:
+    """MAML whose gradient needs only where the inner loop ends. `options` go to `gradient_based`."""
+    return gradient_based(model, loss, inner, steps, gradient=gradients.implicit(proximal, solver_steps), **options)

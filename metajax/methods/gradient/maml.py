@@ -1,0 +1,31 @@
+"""Model-Agnostic Meta-Learning (Finn, Abbeel and Levine 2017).
+
+φ₀ = θ,  φₜ₊₁ = φₜ − α∇L_S(φₜ),  and θ descends L_Q(φ_T) through those steps.
+"""
+
+from typing import Any
+
+import optax
+
+from metajax.core import gradients, losses
+from metajax.core.rules import Rule
+from metajax.core.types import Learner
+from metajax.methods.gradient.gradient_based import gradient_based
+
+DEFAULT_INNER = optax.sgd(0.1)
+
+
+def maml(
+    model: Any,
+    loss: losses.Loss = losses.cross_entropy,
+    inner: Rule | optax.GradientTransformation = DEFAULT_INNER,
+    steps: int = 1,
+    **options: Any,
+) -> Learner:
+    """Learn an initialisation from which a few steps solve a task. `options` go to `gradient_based`."""
+    return gradient_based(model, loss, inner, steps, **options)
+
+
+def fomaml(model: Any, *args: Any, **options: Any) -> Learner:
+    """First-order MAML, whose meta-gradient is ∇L_Q(φ_T). It takes the arguments of `maml`."""
+    return maml(model, *args, gradient=gradients.first_order(), **options)

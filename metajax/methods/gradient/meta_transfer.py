@@ -1,0 +1,38 @@
+"""Meta-Transfer Learning (Sun, Liu, Chua and Schiele 2019).
+
+A pre-trained network Θ is frozen, and each layer becomes (W ⊙ Φ₁) ∗ x + b + Φ₂. The inner loop fits a linear
+head θ alone, and the outer loop learns Φ and where θ starts. The paper's other two phases are `pretraining`
+and `data.hard_tasks`.
+"""
+
+from typing import Any
+
+import optax
+
+from metajax.core import adapters
+from metajax.core.rules import Rule
+from metajax.core.types import Learner
+from metajax.methods.gradient.maml import maml
+from metajax.models.wrappers import with_adapters, with_head
+
+DEFAULT_INNER = optax.sgd(0.01)
+SCALE_AND_SHIFT = adapters.scale_and_shift()
+
+
+def meta_transfer(
+    model: Any,
+    ways: int,
+    inner: Rule | optax.GradientTransformation = DEFAULT_INNER,
+    steps: int = 20,
+    *,
+    learn: adapters.Adapter | adapters.Selection = SCALE_AND_SHIFT,
+    **options: Any,
+) -> Learner:
+    """Meta-learn light changes to a pre-trained embedding. `options` go to `gradient_based`.
+
+    Args:
+        model: a backbone's, or `models.starting_from(module, weights)`. Its weights stay as they are.
+        learn: the adapters. A plain selection, such as "all", meta-learns a copy of those weights instead.
+    """
+    network = with_head(with_adapters(model, adapters.as_adapter(learn)), ways)
+    return maml(network, inner=inner, steps=steps, adapt="head/*", learn=["embedding/adapters", "head"], **options)

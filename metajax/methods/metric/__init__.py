@@ -1,0 +1,1 @@
+"""Methods that compare embeddings, each a few lines over `metric_based`."""

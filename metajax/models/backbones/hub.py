@@ -1,0 +1,71 @@
+"""Finding a backbone's files, on Hugging Face or in a folder."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.errors
+import jax
+import numpy as np
+import safetensors.numpy
+
+from metajax.core.errors import InputError
+from metajax.core.types import Tree
+from metajax.models.backbones import dinov2, resnet
+from metajax.models.backbones.checkpoint import Checkpoint
+
+DEFAULT = "facebook/dinov2-small"
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+FILES = (CONFIG, "preprocessor_config.json", WEIGHTS)
+CONVERTERS: dict[str, Callable[[Checkpoint], Any]] = {
+    "dinov2": dinov2.convert,
+    **dict.fromkeys(resnet.DEPTHS, resnet.convert),
+}
+
+
+def read_backbone(name: str | PathLike[str], revision: str | None) -> tuple[str, str, Any, Tree]:
+    """The full name, the revision, the module and its weights."""
+    locate: Callable[[str], Path]
+    if (folder := Path(name).expanduser()).is_dir():
+        name, found, locate = str(folder.resolve()), _digest(folder), folder.joinpath
+        if revision not in (None, found):
+            raise InputError(f"The files in {folder} have changed: they are {found}, and {revision} is needed.")
+    else:
+        name, found = str(name), _download(str(name), revision, CONFIG).parent.name
+        locate = partial(_download, name, found)
+
+    def read(file: str) -> Any:
+        return json.loads(locate(file).read_bytes())
+
+    try:
+        config = read(CONFIG)
+        kind = config.get("model_type") or config.get("architecture")
+        if kind not in CONVERTERS:
+            raise InputError(f"{name} is a {kind}. The backbones that load are: {', '.join(CONVERTERS)}.")
+        module, weights = CONVERTERS[kind](Checkpoint(config, safetensors.numpy.load_file(locate(WEIGHTS)), read))
+    except (OSError, KeyError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{name} is damaged or incomplete, or no backbone ({error!r}).") from error
+    return name, found, module, jax.tree.map(lambda a: np.ascontiguousarray(a, np.float32), weights)
+
+
+def _download(name: str, revision: str | None, file: str) -> Path:
+    """A commit that is already cached needs no network."""
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not a folder, and its {file} could not be had from Hugging Face: {cause}"
+        ) from error
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for file in filter(Path.exists, (folder / name for name in FILES)):
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()[:40]

@@ -1,0 +1,98 @@
+"""Swap the convolutions, max-pools and products of any traced function for faster ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from metajax.models.ops.conv import Geometry, conv, conv_p
+from metajax.models.ops.pool import max_pool
+
+LARGEST_POOL = 8  # taps along one axis; XLA's own reduction is faster beyond
+
+
+Choice = Callable[[Any], Callable[..., Array] | None]  # an equation's replacement, if it has one
+
+
+def tuned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of arrays with the same values, and much faster derivatives."""
+    return _swapped(function, {"conv_general_dilated": _choose_conv, "reduce_window_max": _choose_pool})
+
+
+def narrowed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with bfloat16 operands in its float32 products, but for those that name a precision."""
+    return _swapped(function, dict.fromkeys(("conv_general_dilated", "dot_general", conv_p.name), _choose_bfloat16))
+
+
+def _swapped(function: Callable[..., Any], choices: dict[str, Choice]) -> Callable[..., Any]:
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*args, **kwargs)
+        outputs = core.jaxpr_as_fun(_rewrite(program, choices))(*jax.tree.leaves((args, kwargs)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return rewritten
+
+
+def _rewrite(value: Any, choices: dict[str, Choice]) -> Any:
+    """Rewrite a program, or the programs in a parameter of `jit`, `scan`, `cond` or `checkpoint`."""
+    if isinstance(value, core.Jaxpr):
+        return value.replace(eqns=[_rewrite_equation(equation, choices) for equation in value.eqns])
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=_rewrite(value.jaxpr, choices))
+    return tuple(_rewrite(item, choices) for item in value) if type(value) is tuple else value
+
+
+def _rewrite_equation(equation: Any, choices: dict[str, Choice]) -> Any:
+    choose = choices.get(equation.primitive.name)
+    if choose is None:
+        return equation.replace(params={name: _rewrite(value, choices) for name, value in equation.params.items()})
+    operands, result = [var.aval for var in equation.invars], equation.outvars[0].aval
+    ordinary = jnp.issubdtype(result.dtype, jnp.floating) and all(a.dtype == result.dtype for a in operands)
+    known_shapes = all(isinstance(size, int) and size > 0 for a in (*operands, result) for size in a.shape)
+    replacement = choose(equation) if ordinary and known_shapes else None
+    if replacement is None:
+        return equation
+    with jax.disable_jit(False):  # one equation must stand in for one
+        (call,) = jax.make_jaxpr(jax.jit(replacement))(*operands).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _conv_in_any_layout(x: Array, kernel: Array, *, params: dict[str, Any]) -> Array:
+    (batch, channels, *space), (out, inputs, *window), output = params["dimension_numbers"]
+    x, kernel = x.transpose(batch, *space, channels), kernel.transpose(*window, inputs, out)
+    geometry = Geometry(
+        x.shape[1:-1], kernel.shape[:-2], params["window_strides"], params["padding"], params["rhs_dilation"]
+    )
+    return conv(x, kernel, geometry).transpose(np.argsort([output[0], *output[2:], output[1]]))
+
+
+def _choose_conv(equation: Any) -> Callable[..., Array] | None:
+    params = equation.params
+    grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
+    if grouped or set(params["lhs_dilation"]) != {1}:
+        return None
+    return partial(_conv_in_any_layout, params=params)
+
+
+def _choose_pool(equation: Any) -> Callable[..., Array] | None:
+    params, window = equation.params, equation.params["window_dimensions"]
+    if max(window) > LARGEST_POOL or {*params["base_dilation"], *params["window_dilation"]} != {1}:
+        return None
+    return partial(max_pool, window=window, strides=params["window_strides"], padding=params["padding"])
+
+
+def _choose_bfloat16(equation: Any) -> Callable[..., Array] | None:
+    params = equation.params
+    if params.get("precision") is not None or equation.outvars[0].aval.dtype != jnp.float32:
+        return None
+    if "preferred_element_type" in params:  # a convolution's derivative needs one type throughout
+        wide = equation.primitive.name == "dot_general"
+        params = {**params, "preferred_element_type": np.dtype("float32") if wide else None}
+    return lambda *operands: equation.primitive.bind(*(a.astype(jnp.bfloat16) for a in operands), **params).astype(
+        jnp.float32
+    )

@@ -1,0 +1,130 @@
+"""A pretrained network, with the preprocessing that it expects and a cache of its embeddings."""
+
+import hashlib
+import io
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from PIL import Image
+from tqdm import tqdm
+
+from metajax.core import storage
+from metajax.core.batches import as_inputs
+from metajax.data.inputs import images
+from metajax.data.benchmarks.archives import cache_folder
+from metajax.data.classes import Classes
+from metajax.core.errors import InputError
+from metajax.models.wrappers import starting_from
+from metajax.models.ops.conv import on_cpu
+from metajax.training.devices import map_tasks
+from metajax.training.devices import plan
+from metajax.core.types import Network
+from metajax.core.types import Tree
+
+from os import PathLike
+from metajax.models.backbones.checkpoint import Preprocessing
+from metajax.models.backbones.hub import DEFAULT, read_backbone
+
+__all__ = ["DEFAULT", "Backbone", "load"]
+
+ACCELERATOR_BATCH = 64
+
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """What `load` returns. Its pre-training has probably seen pictures of any everyday class."""
+
+    name: str  # on the hub, or an absolute path
+    revision: str  # the hub's commit, or a digest of the folder's files
+    module: Any
+    weights: Tree
+
+    @cached_property
+    def model(self) -> Network:
+        """An embedding for any learner, which starts from the pretrained weights."""
+        return starting_from(self.module, self.weights)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.module.preprocessing
+
+    def embed(self, pictures: Iterable[np.ndarray]) -> np.ndarray:
+        """`float[n, width]` from `uint8` pictures of any sizes. Each is computed once, and then read from disk."""
+        return self.embed_cropped(self.preprocessing.cropped(images.in_memory(picture)) for picture in pictures)
+
+    def embedded(self, classes: Classes) -> Classes:
+        """The classes with embeddings for examples, to learn from by way of `PIXELS` or a small model."""
+        if classes.rotations > 1:
+            raise InputError("Embeddings cannot be rotated. Load the data with rotations=False.")
+        return replace(classes, x=self.embed(tqdm(classes.x, "embedding", disable=None, leave=False)))
+
+    def embed_cropped(self, pictures: Iterable[np.ndarray]) -> np.ndarray:
+        """`embed` for pictures that `preprocessing.cropped` has prepared."""
+        folder = cache_folder() / "embeddings-1" / self.revision
+        folder.mkdir(parents=True, exist_ok=True)
+        files: list[Path] = []
+        known: dict[Path, Any] = {}
+
+        def missing() -> Iterable[tuple[Path, np.ndarray]]:
+            for picture in pictures:
+                files.append(file := folder / f"{hashlib.sha256(picture.tobytes()).hexdigest()[:32]}.npy")
+                with suppress(OSError, ValueError, EOFError):  # absent or damaged
+                    known[file] = np.load(file)
+                if file not in known:
+                    known[file] = None
+                    yield file, picture
+
+        def keep(batch: list[tuple[Path, np.ndarray]], embeddings: Any) -> None:
+            for (file, _), z in zip(batch, np.asarray(embeddings), strict=False):
+                known[file] = z
+                np.save(content := io.BytesIO(), z)
+                storage.write_bytes(file, content.getvalue())
+
+        queue, running = iter(missing()), None
+        while batch := list(itertools.islice(queue, self.batch_size)):
+            # One shape for every call: a single compilation, and no picture's result depends on its company.
+            started = batch, self.forward(np.resize([x for _, x in batch], (self.batch_size, *batch[0][1].shape)))
+            if running:
+                keep(*running)  # while the next batch is computed
+            running = started
+        if running:
+            keep(*running)
+        return np.array([known[file] for file in files])
+
+    @cached_property
+    def batch_size(self) -> int:
+        return jax.local_device_count() * (self.module.CPU_BATCH if on_cpu() else ACCELERATOR_BATCH)
+
+    @cached_property
+    def forward(self) -> Callable[[np.ndarray], Array]:
+        """The embeddings of `batch_size` cropped pictures, on every device and without the cache."""
+        layout = plan(self.batch_size, None, jax.local_devices())
+        weights = layout.replicate(self.weights)
+
+        @jax.jit
+        def run(weights: Tree, x: Array) -> Array:
+            return map_tasks(
+                lambda weights, picture: self.model.apply(weights, picture[None])[0][0], weights, x, layout
+            )
+
+        return lambda x: run(weights, x)
+
+
+def load(name: str | PathLike[str] = DEFAULT, revision: str | None = None) -> Backbone:
+    """A DINOv2 of any size, or timm's ResNet-18 or ResNet-34. PyTorch is not needed.
+
+    Args:
+        name: on Hugging Face, or a folder with the same files.
+        revision: a commit on the hub. For a folder, a `Backbone.revision` that it must still have.
+    """
+    return Backbone(*read_backbone(name, revision))
