@@ -73,7 +73,10 @@ def train(trial, name, learner, steps, tasks, validation):
 
 
 def tested(trial, learner, run, tasks):
-    score = trial.test(learner.changed(with_breakdown), run, tasks, episodes=600)
+    if isinstance(learner, mj.MetricLearner):
+        tasks = mj.embedded_tasks(learner, run.params, tasks, state=run.state)
+        learner, run = learner.head_alone(), run._replace(state=None)
+    score = trial.test(with_breakdown(learner), run, tasks, episodes=600)
     ways, asked, right = (score.details[name] for name in ("ways", "asked", "right"))
     trial.notes["by_ways"] = [percent(score.values[ways == n].sum(), np.sum(ways == n)) for n in range(WAYS + 1)]
     trial.notes["by_shots"] = list(map(percent, right.sum(0), asked.sum(0)))

@@ -39,7 +39,7 @@ def mirrored(learner):
     """Test with each support image beside its mirror image."""
 
     def adapt(params, support, key, **state):
-        doubled = mj.Batch(jnp.concatenate([support.x, support.x[:, :, ::-1]]), jnp.tile(support.y, 2))
+        doubled = support._replace(x=jnp.concatenate([support.x, support.x[:, :, ::-1]]), y=jnp.tile(support.y, 2))
         return learner.adapt(params, doubled, key, **state)
 
     return learner._replace(adapt=adapt)

@@ -42,7 +42,9 @@ def random_episode(shape=(6,), ways=3, shots=2, queries=2, seed=0):
     random = np.random.default_rng(seed)
     return mj.Episode(
         *(
-            mj.Batch(jnp.asarray(random.normal(size=(ways * each, *shape))), jnp.tile(jnp.arange(ways), each))
+            mj.Batch(
+                jnp.asarray(random.normal(size=(ways * each, *shape))), jnp.tile(jnp.arange(ways), each), ways=ways
+            )
             for each in (shots, queries)
         )
     )
@@ -56,7 +58,7 @@ def padded(batch, rows=3):
     """Padding in front and behind, filled with the worst that it could hold."""
     x = jnp.pad(batch.x, [(1, rows - 1)] + [(0, 0)] * (batch.x.ndim - 1), constant_values=jnp.nan)
     y = jnp.pad(batch.y, [(1, rows - 1)] + [(0, 0)] * (batch.y.ndim - 1), constant_values=-7)
-    return mj.Batch(x, y, jnp.pad(jnp.ones(len(batch.x), bool), (1, rows - 1)))
+    return batch._replace(x=x, y=y, mask=jnp.pad(jnp.ones(len(batch.x), bool), (1, rows - 1)))
 
 
 def meta_gradient(learner, params, episode, key=KEY, **state):
@@ -105,3 +107,24 @@ def python(*arguments, **options):
     result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def maml_by_hand(apply, loss, params, episode, rate=0.1, steps=1, adapts=None):
+    """The query loss after some SGD steps, and its gradient, with nothing of metajax's."""
+    (x, y, _), (query_x, query_y, _) = episode[:2]
+    adapts = jax.tree.map(lambda _: True, params) if adapts is None else adapts
+
+    def query_loss(weights):
+        for _ in range(steps):
+            grads = jax.grad(lambda w: loss(apply(w, x), y))(weights)
+            weights = jax.tree.map(lambda w, g, moves: w - moves * rate * g, weights, grads, adapts)
+        return loss(apply(weights, query_x), query_y)
+
+    return jax.jit(jax.value_and_grad(query_loss))(params)
+
+
+def head_of(model, x):
+    network = mj.as_network(model)
+    weights = jax.eval_shape(network.init, KEY, x)
+    chosen = mj.adapters.select("head", weights, lambda w, x: network.apply(w, x)[0], x)
+    return {path for path, flag in zip(mj.adapters.paths(weights), jax.tree.leaves(chosen), strict=True) if flag}

@@ -35,7 +35,7 @@ def test_train_then_eval(glyph_run):
     easier = json.loads(metajax(f"eval {glyph_run} --episodes 100 --ways 2 --shots 5 --json").stdout)
     assert easier["accuracy"] > first["accuracy"]
     record = json.loads((glyph_run / "run.json").read_text())
-    assert (record["format"], record["settings"]["ways"]) == (1, 4)
+    assert (record["format"], record["settings"]["ways"]) == (2, 4)
     assert record["settings"]["training_data"][0] == mj.data.load("glyphs").train.fingerprint
     assert "jax" in record["versions"]
 

@@ -2,6 +2,7 @@ import importlib
 import operator
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -63,10 +64,18 @@ def test_stored_trees_come_back_whole(tmp_path):
     assert back.pop("key") == KEY
     assert back["half"].dtype == jnp.bfloat16
     assert_identical(*(optax.tree.cast(each, np.float32) for each in (back, tree)))
-    assert details == {"format": 1, "note": "é"}
+    assert details == {"format": storage.FORMAT, "note": "é"}
 
 
 def test_a_later_format_is_refused(tmp_path):
     storage.save(tmp_path / "file", {"a": np.ones(1)}, format=storage.FORMAT + 1)
     with pytest.raises(mj.InputError, match="Upgrade"):
         storage.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("kind", ["rbg", "threefry2x32"])
+def test_a_stored_key_keeps_its_generator(kind, tmp_path):
+    key = jax.random.key(3, impl=kind)
+    storage.save(tmp_path / "file", {"key": key})
+    back = storage.from_arrays(storage.load(tmp_path / "file")[0], jax.eval_shape(lambda: {"key": key}), tmp_path)
+    assert jax.random.uniform(back["key"]) == jax.random.uniform(key)

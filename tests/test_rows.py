@@ -14,7 +14,7 @@ import pytest
 
 import metajax as mj
 from metajax.apps.experiments import Trial, measure
-from metajax.core.sources import as_pytree, draw, first_state
+from metajax.core.sources import as_source, example
 from metajax.methods.optimizers import problems
 from metajax.training.evaluate import score_episode
 from tests.helpers import KEY
@@ -60,14 +60,14 @@ def zeros(shapes):
 class Traced(Trial):
     def train(self, name, setup, **options):
         def first_step(source):
-            learner, episode = setup.learner, draw(source, KEY, first_state(source))
+            learner, episode = setup.learner, example(source, KEY)
             params, init_state = learner.init(KEY, episode), getattr(learner, "init_state", None)
             loss, aux = learner.loss(
                 params, episode, KEY, **{"state": init_state(params, episode)} if init_state else {}
             )
             return loss, mj.Run(params, aux.state, 0, 0, [], 0, None)
 
-        loss, run = jax.eval_shape(first_step, as_pytree(setup.tasks))
+        loss, run = jax.eval_shape(first_step, as_source(setup.tasks))
         assert loss.shape == ()
         return run._replace(params=zeros(run.params), state=zeros(run.state))
 

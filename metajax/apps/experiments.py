@@ -14,11 +14,13 @@ from metajax import runs as recipes
 from metajax.apps.console import program
 from metajax.core import storage
 from metajax.core.errors import InputError
+from metajax.core.learner import Learner
+from metajax.core.sources import Tasks
 from metajax.core.tabulate import as_markdown
-from metajax.core.types import Learner, Tasks
 from metajax.training import hosts
-from metajax.training.evaluate import Score, evaluate
+from metajax.training.evaluate import evaluate
 from metajax.training.folder import versions
+from metajax.training.score import Score
 from metajax.training.setup import Setup
 from metajax.training.train import Run
 

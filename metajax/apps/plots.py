@@ -11,7 +11,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from metajax.core.types import Learner, Tasks, Tree
+from metajax.core.learner import Learner
+from metajax.core.sources import Tasks
+from metajax.core.types import Tree
 from metajax.methods.parts import STRIDE, decompose
 from metajax.methods.soft.knn import Prototypes
 from metajax.training.curves import grid, learning_curves

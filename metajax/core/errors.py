@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user. The command line prints them without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Data, settings or files that cannot be used as they are."""
@@ -14,3 +17,13 @@ def require_at_least(minimum: int, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and count < minimum:
             raise InputError(f"{name} must be at least {minimum}, not {count}.")
+
+
+@contextmanager
+def checking(expectation: str) -> Iterator[None]:
+    """Report a failed chex assertion as the user's mistake, after a sentence that says what was expected."""
+    try:
+        yield
+    except AssertionError as error:
+        found = str(error).partition(" failed: ")[2] or str(error)
+        raise InputError(f"{expectation} ({found.strip().rstrip('.')}.)") from error

@@ -11,6 +11,18 @@ from jax import Array, lax
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.types import Metrics, Tree
 
+__all__ = [
+    "Evolution",
+    "Gradient",
+    "evolution",
+    "first_order",
+    "implicit",
+    "only_derivative",
+    "reptile",
+    "truncated",
+    "unrolled",
+]
+
 # Of I + ∇²L_S/λ, which is at least 1 on a convex problem. Near 0, one task would swamp the meta-gradient.
 LEAST_CURVATURE = 0.1
 
@@ -27,6 +39,8 @@ class Gradient(NamedTuple):
     proximal: float = 0.0  # λ of a term λ/2·‖φ − θ‖² added to the inner objective
     # (query loss, support loss, θ, φ) -> the query loss at φ, with a derivative that replaces the loop's
     estimator: Estimator | None = None
+    # With an estimator: (support loss, θ, φ) -> φ, with a derivative that replaces the loop's
+    solution: Callable[[SupportLoss, Tree, Tree], Tree] | None = None
 
 
 class Evolution(NamedTuple):
@@ -71,19 +85,31 @@ def implicit(proximal: float = 2.0, solver_steps: int = 5) -> Gradient:
     if proximal <= 0:
         raise InputError(f"Implicit gradients need proximal > 0, or φ does not depend on θ; got {proximal}.")
 
+    def linearised(support_loss: SupportLoss, start: Tree, end: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+        """φ solves φ = θ − ∇L_S/λ. Returns that right side, and the product with I + ∇²L_S/λ."""
+        support_gradient, hessian_times = jax.linearize(jax.grad(support_loss), end)
+        # Through ∇L_S, whatever else the objective reads gets its share of the derivative.
+        fixed_point = optax.tree.add_scale(start, -1 / proximal, support_gradient)
+        return fixed_point, lambda v: optax.tree.add_scale(v, 1 / proximal, hessian_times(v))
+
     def estimator(query_loss: QueryLoss, support_loss: SupportLoss, start: Tree, end: Tree) -> tuple[Array, Metrics]:
         (loss, metrics), target = jax.value_and_grad(query_loss, has_aux=True)(end)
-        support_gradient, hessian_times = jax.linearize(jax.grad(support_loss), end)
-        solution, residual = _conjugate_gradients(
-            lambda v: optax.tree.add_scale(v, 1 / proximal, lax.stop_gradient(hessian_times(v))),
-            lax.stop_gradient(target),
-            solver_steps,
+        fixed_point, times = linearised(support_loss, start, end)
+        solved, residual = _conjugate_gradients(
+            lambda v: lax.stop_gradient(times(v)), lax.stop_gradient(target), solver_steps
         )
-        # φ solves φ = θ − ∇L_S/λ. Through ∇L_S, weights that do not adapt get their share too.
-        fixed_point = optax.tree.add_scale(start, -1 / proximal, support_gradient)
-        return loss + only_derivative(solution, fixed_point), {**metrics, "solver_residual": residual}
+        return loss + only_derivative(solved, fixed_point), {**metrics, "solver_residual": residual}
 
-    return Gradient(exact_steps=0, proximal=proximal, estimator=estimator)
+    def solution(support_loss: SupportLoss, start: Tree, end: Tree) -> Tree:
+        fixed_point, times = linearised(support_loss, start, end)
+        zero = optax.tree.sub(fixed_point, lax.stop_gradient(fixed_point))
+
+        def solve(times: Callable[[Tree], Tree], target: Tree) -> Tree:
+            return _conjugate_gradients(times, target, solver_steps)[0]
+
+        return optax.tree.add(end, lax.custom_linear_solve(times, zero, solve, symmetric=True))
+
+    return Gradient(exact_steps=0, proximal=proximal, estimator=estimator, solution=solution)
 
 
 def evolution(sigma: float = 0.01) -> Evolution:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import optax
 from jax import Array, lax
 
 from metajax.core import batches
-from metajax.core.errors import require_at_least
+from metajax.core.errors import InputError, require_at_least
 from metajax.core.gradients import Gradient, only_derivative, unrolled
 from metajax.core.rules import Rule, as_rule
 from metajax.core.tracing import hoisted
@@ -32,8 +32,8 @@ class InnerLoop:
     """`steps` updates of `inner` on `objective(weights, batch, key)`, with a fresh key for each.
 
     Attributes:
-        batch_size: step on mini-batches of this size. Without it, `batch` may be any pytree, or None.
-        gradient: which derivatives pass through `run`. Implicit and Reptile gradients need `outer_loss`.
+        batch_size: step on mini-batches of this many rows of `batch`. Without it, `batch` may be anything.
+        gradient: which derivatives pass through `run`. Reptile's needs `outer_loss`.
     """
 
     objective: Objective
@@ -57,18 +57,43 @@ class InnerLoop:
         watch: Callable[[Tree, Array], Tree] | None = None,
     ) -> Adaptation:
         """Adapt `weights`, from `rule_state` if one is given. `watch(weights, step)` follows each step."""
-        rule, start = as_rule(self.inner), jax.tree.map(_strongly_typed, weights)
+        adaptation = self.descend(weights, batch, key, rule_params=rule_params, rule_state=rule_state, watch=watch)
+        if self.gradient.estimator is None:
+            return adaptation
+        if self.gradient.solution is None:
+            # The losses depend on all that the objective reads, so no derivative gets past this.
+            return adaptation._replace(weights=_without_derivative((adaptation.weights, adaptation.losses))[0])
+        end = lax.stop_gradient(adaptation.weights)
+        return adaptation._replace(weights=self.gradient.solution(self._last_objective(batch, key), weights, end))
+
+    def descend(
+        self,
+        weights: Tree,
+        batch: Tree,
+        key: Array,
+        rule_params: Tree = None,
+        rule_state: Tree = None,
+        watch: Any = None,
+    ) -> Adaptation:
+        """The steps of `run`, without the derivative that an implicit gradient puts in their place."""
+        rule, start = as_rule(self.inner), jax.tree.map(strongly_typed, weights)
         objective = hoisted(partial(self._objective_at, batch, key), start, jnp.zeros((), jnp.int32))
+        proximal = self.gradient.proximal
+
+        def pull(weights: Tree) -> Array | float:
+            return proximal / 2 * optax.tree.norm(optax.tree.sub(weights, start), squared=True) if proximal else 0.0
 
         def step(exact: bool, carry: Tree, t: Array) -> tuple[Tree, Tree]:
             weights, state = carry
             loss, grads = jax.value_and_grad(objective)(weights if exact else lax.stop_gradient(weights), t)
             # The loss keeps its derivative even in a first-order step, where `grads` already holds it.
             recorded = loss if exact else loss + only_derivative(grads, weights)
-            if self.gradient.proximal:
-                grads = optax.tree.add_scale(grads, self.gradient.proximal, optax.tree.sub(weights, start))
+            if proximal:
+                loss += pull(weights)
+                grads = optax.tree.add_scale(grads, proximal, optax.tree.sub(weights, start))
             seen = (grads, loss) if exact else lax.stop_gradient((grads, loss))
-            weights, state = rule.step(rule_params, state, weights, *seen)
+            extras = {"objective": lambda w: objective(w, t) + pull(w)} if rule.takes_objective else {}
+            weights, state = rule.step(rule_params, state, weights, *seen, **extras)
             return (weights, state), (recorded, watch and watch(weights, t))
 
         exact_steps = self.steps if self.gradient.exact_steps is None else self.gradient.exact_steps
@@ -86,20 +111,37 @@ class InnerLoop:
         self, outer: Callable[[Tree], tuple[Array, Metrics]], weights: Tree, batch: Tree, key: Array, **rule: Tree
     ) -> tuple[Array, Metrics, Adaptation]:
         """`outer(adapted weights)`, whose derivative is the meta-gradient that `gradient` names."""
-        adaptation = self.run(weights, batch, key, **rule)
+        adaptation = self.descend(weights, batch, key, **rule)
         if self.gradient.estimator is None:
             return *outer(adaptation.weights), adaptation
         adaptation = lax.stop_gradient(adaptation)
-        support_loss = lambda w: self.objective(w, batch, jax.random.fold_in(key, self.steps))  # noqa: E731
+        support_loss = self._last_objective(batch, key)
         return *self.gradient.estimator(outer, support_loss, weights, adaptation.weights), adaptation
+
+    def _last_objective(self, batch: Tree, key: Array) -> Callable[[Tree], Array]:
+        return lambda weights: self.objective(weights, batch, jax.random.fold_in(key, self.steps))
 
     def _objective_at(self, batch: Tree, key: Array, weights: Tree, step: Array) -> Array:
         order_key, step_key = jax.random.split(key)
-        if self.batch_size is not None and self.batch_size < batches.size(batch):
+        if self.batch_size is not None and self.batch_size < batches.leading_size(
+            batch, "With batch_size=, every array of the batch needs one row per example."
+        ):
             batch = batches.minibatch(batch, step, self.batch_size, order_key)
         return self.objective(weights, batch, jax.random.fold_in(step_key, step))
 
 
-def _strongly_typed(weight: Array) -> Array:
+@jax.custom_jvp
+def _without_derivative(weights: Tree) -> Tree:
+    return weights
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Tree, tangents: Tree) -> Tree:
+    raise InputError(
+        "This gradient, like Reptile's, is no derivative of the adapted weights. Use InnerLoop.outer_loss."
+    )
+
+
+def strongly_typed(weight: Array) -> Array:
     """A Python number would change its type in the first step."""
     return jnp.asarray(weight, jnp.result_type(weight))

@@ -1,5 +1,6 @@
 """How the inner loop steps: the choices for `inner=`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from metajax.core import tracing
 from metajax.core.errors import InputError
-from metajax.core.tracing import primitives
 from metajax.core.types import Tree
+
+__all__ = ["Rule", "as_rule", "layer_rates", "learned_rates", "stable_sgd"]
 
 VANISHING_GRADIENT = 1e-6
 
@@ -23,26 +26,48 @@ class Rule(NamedTuple):
     init: Callable[[Array, Tree], Tree] | None = None  # (key, weights) -> params; None if it has none
     recipe: tuple[str, dict[str, Any]] | None = None  # the name and arguments from which a file rebuilds it
     exact: bool = True  # False if `step` hides something from the meta-gradient
+    takes_objective: bool = False  # whether `step` also gets `objective=`, the loss as a function of the weights
 
 
 def as_rule(inner: Rule | optax.GradientTransformation) -> Rule:
-    """Any optax optimizer as a rule. One that wants the loss gets it as `value=`."""
+    """Any optax optimizer as a rule. It gets the loss, and the loss function, if it wants them."""
     if isinstance(inner, Rule):
         return inner
     if not isinstance(inner, optax.GradientTransformation):
         raise InputError(f"inner= takes an optax optimizer such as optax.sgd(0.1), or a Rule, not {inner!r}.")
     optimizer = optax.with_extra_args_support(inner)
 
-    def step(_: Tree, state: Tree, weights: Tree, grads: Tree, loss: Array) -> tuple[Tree, Tree]:
+    def step(_: Tree, state: Tree, weights: Tree, grads: Tree, loss: Array, objective: Any = None) -> Tree:
         def update(grads: Tree) -> tuple[Tree, Tree]:
-            return optimizer.update(grads, state, weights, value=loss)
+            return optimizer_update(optimizer, grads, state, weights, loss, objective)
 
-        if {"sqrt", "rsqrt"}.intersection(primitives(update, grads)):
+        program, shapes = jax.make_jaxpr(update, return_shape=True)(grads)
+        if {"sqrt", "rsqrt"}.intersection(equation.primitive.name for equation in tracing.equations(program.jaxpr)):
             grads = jax.tree.map(_constant_where_vanishing, grads)
-        updates, state = update(grads)
+        results = tracing.interpret(program, jax.tree.leaves(grads), _constant_searches)
+        updates, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return optax.apply_updates(weights, updates), state
 
-    return Rule(start=lambda _, weights: optimizer.init(weights), step=step)
+    return Rule(start=lambda _, weights: optimizer.init(weights), step=step, takes_objective=True)
+
+
+def optimizer_update(
+    optimizer: Any, grads: Tree, state: Tree, weights: Tree, loss: Array, objective: Callable[[Tree], Array] | None
+) -> tuple[Tree, Tree]:
+    """`optimizer.update`, with what optax's optimizers may ask for beside the gradient, under their names for it."""
+    extras: dict[str, Any] = {"value": loss}
+    if objective is not None:
+
+        def value_fn(weights: Tree, obj_fn: Any = None, grad_fn: Any = None) -> Array:
+            """A line search refuses any extra argument that this function does not name."""
+            return objective(weights)
+
+        extras |= {"grad": grads, "value_fn": value_fn, "obj_fn": objective}
+        extras["grad_fn"] = lambda weights, _: jax.grad(objective)(weights)
+    named = inspect.signature(optimizer.update).parameters
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in named.values()):
+        extras = {name: extras[name] for name in extras if name in named}
+    return optimizer.update(grads, state, weights, **extras)
 
 
 def learned_rates(initial: float = 0.01) -> Rule:
@@ -88,3 +113,9 @@ def _constant_where_vanishing(gradient: Array) -> Array:
     The step itself is unchanged; only its dependence on those entries is left out of the meta-gradient.
     """
     return jnp.where(jnp.abs(gradient) < VANISHING_GRADIENT, lax.stop_gradient(gradient), gradient)
+
+
+def _constant_searches(equation: Any, operands: list[Any], run: tracing.Run) -> list[Any]:
+    """A line search is a loop of unknown length, with no reverse derivative. The step size is then a constant."""
+    searches = any(each.primitive.name == "while" for each in (equation, *tracing.equations_inside(equation)))
+    return run(lax.stop_gradient(operands) if searches else operands)

@@ -18,7 +18,7 @@ from metajax.core.adapters import paths
 from metajax.core.errors import InputError
 from metajax.core.types import Tree
 
-FORMAT = 1  # of run folders and of weight files
+FORMAT = 2  # of run folders and of weight files
 PARTIAL = ".partial-"  # begins the name of a file that is being written, or that a kill left behind
 
 
@@ -57,8 +57,8 @@ def to_arrays(tree: Tree) -> dict[str, np.ndarray]:
     return {name: array for name, array in arrays.items() if array.size}
 
 
-def from_arrays(arrays: dict[str, np.ndarray], like: Tree, source: Path) -> Tree:
-    """The inverse of `to_arrays`, for a tree with the structure and shapes of `like`."""
+def from_arrays(arrays: dict[str, np.ndarray], template: Tree, source: Path) -> Tree:
+    """The inverse of `to_arrays`, for a tree with the structure and shapes of `template`."""
     unread = dict(arrays)
 
     def read(name: str, expected: Any) -> Any:
@@ -66,14 +66,14 @@ def from_arrays(arrays: dict[str, np.ndarray], like: Tree, source: Path) -> Tree
             return np.zeros(expected.shape, expected.dtype)
         array: Any = unread.pop(name, None)
         if array is not None and _is_key(expected):
-            array = jax.random.wrap_key_data(array)
+            array = jax.random.wrap_key_data(array, impl=_key_kind(expected))
         if array is None or array.shape != expected.shape:
             found = "nothing" if array is None else f"shape {array.shape}"
             raise InputError(f"{source} does not fit: {name} needs shape {expected.shape}, but it has {found}.")
         return array
 
-    leaves, structure = jax.tree.flatten(like)
-    tree = jax.tree.unflatten(structure, [read(name, leaf) for name, leaf in zip(paths(like), leaves, strict=True)])
+    leaves, structure = jax.tree.flatten(template)
+    tree = jax.tree.unflatten(structure, [read(name, leaf) for name, leaf in zip(paths(template), leaves, strict=True)])
     if unread:
         raise InputError(f"{source} does not fit: it also holds {next(iter(unread))}, which is not expected.")
     return tree
@@ -121,3 +121,10 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 
 def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _key_kind(key: Any) -> Any:
+    """Its generator, such as threefry or rbg. `key` may be only a shape and a type."""
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), key)
+    return found[0]

@@ -1,5 +1,6 @@
 from .benchmarks.catalogue import examples as examples
 from .benchmarks.catalogue import load as load
+from .benchmarks.lake_runs import lake_runs as lake_runs
 from .benchmarks.meta_dataset import meta_dataset as meta_dataset
 from .classes import Classes as Classes
 from .classes import Dataset as Dataset
@@ -8,9 +9,9 @@ from .inputs.images import with_channels as with_channels
 from .inputs.tables import Columns as Columns
 from .samplers.hard import hard_tasks as hard_tasks
 from .samplers.listed import Listed as Listed
-from .samplers.listed import lake_runs as lake_runs
+from .samplers.listed import padded as padded
+from .samplers.mixture import mixture as mixture
 from .samplers.sampling import episodes as episodes
 from .samplers.sampling import regression_episodes as regression_episodes
 from .samplers.sinusoid import sinusoids as sinusoids
-from .samplers.variable import mixture as mixture
 from .samplers.variable import variable_episodes as variable_episodes

@@ -24,6 +24,7 @@ class Classes:
     ids: np.ndarray  # int[classes]: numbers that are unique across the splits of a data set
     rotations: int = 1  # 4 makes each quarter turn a class of its own
     groups: np.ndarray | None = None  # int[examples]: a patient, say, who is never in both support and query
+    origin: str | None = None  # if these are embeddings: the fingerprint of the examples behind them
 
     def __len__(self) -> int:
         return len(self.names) * self.rotations
@@ -65,7 +66,9 @@ class Classes:
         """At most `count` examples of each class. A named set's examples are in no meaningful order."""
         rows = np.arange(len(self.x)) - self.starts[self.labels] < count
         groups = None if self.groups is None else self.groups[rows]
-        return replace(self, x=disk.take(self.x, rows), counts=np.minimum(self.counts, count), groups=groups)
+        return replace(
+            self, x=disk.take(self.x, rows), counts=np.minimum(self.counts, count), groups=groups, origin=None
+        )
 
     def families(self) -> list[list[str]]:
         """The names, gathered by what precedes their "/": Omniglot's alphabets, CIFAR's superclasses."""

@@ -25,8 +25,10 @@ from jax import Array, lax
 
 from metajax.core import batches
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.types import Aux, Episode, Learner, Model, Tree
-from metajax.methods.metric.metric_based import Head, metric_based, squared_distances
+from metajax.core.learner import Learner
+from metajax.core.types import Aux, Episode, Model, Tree
+from metajax.methods.metric.heads import Head, squared_distances
+from metajax.methods.metric.metric_based import metric_based
 from metajax.methods.metric.protonet import prototypes
 from metajax.models.ops.rewrite import tuned
 
@@ -62,17 +64,18 @@ def parts(count: int = 48, *, redraw: float = 0.3, ways: int | None = None) -> L
         found = decompose({"embedding": weights}, x)
         return found.ink[..., None] * found.shares
 
-    head = Head(lambda _, z, labels: prototypes(z, labels), _elastic_match, _init_match)
+    head = Head(lambda _, z, labels: prototypes(z, labels), _elastic_match, _init_match, transductive=False)
     learner = metric_based(Model(partial(_init_dictionary, count), arrangement), head, ways=ways)
 
     def loss(params: Tree, episode: Episode, key: Array) -> tuple[Array, Aux]:
         value, aux = learner.loss(params, episode, key)
-        _, ink, shares, errors, _ = decompose(params, batches.checked(episode.support).x)
-        error = (ink[..., None] * shares * errors).sum() / (ink.sum() + 1e-6)  # padding has no ink
+        support = batches.checked(episode.support)
+        _, ink, shares, errors, _ = decompose(params, support.x)
+        ink = batches.zero_padding(ink, support.mask)
+        error = (ink[..., None] * shares * errors).sum() / (ink.sum() + 1e-6)
         return value + redraw * error, aux._replace(metrics={**aux.metrics, "redrawing_error": error})
 
-    # An arrangement is larger than its image, so `evaluate` should not store them all.
-    return learner._replace(loss=loss, embed=None)
+    return learner._replace(loss=loss)
 
 
 def decompose(params: Tree, x: Any) -> Decomposition:

@@ -12,12 +12,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from metajax.core import batches, losses
+from metajax.core import adapters, batches, losses
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.inner_loop import InnerLoop
-from metajax.core.types import Aux, Batch, Episode, Learner, Tree
+from metajax.core.learner import Learner
+from metajax.core.metrics import ACCURACY
+from metajax.core.types import Aux, Episode, Tree
 from metajax.methods.gradient.maml import maml
-from metajax.methods.metric.metric_based import Head, metric_based, unit
+from metajax.methods.metric.heads import Head, unit
+from metajax.methods.metric.metric_based import MetricLearner, metric_based
 from metajax.methods.metric.protonet import protonet, prototypes
 from metajax.methods.norm import update_running
 from metajax.models.wrappers import flattened, with_head
@@ -48,8 +51,16 @@ def pretraining(
         width = jax.eval_shape(network.apply, params["embedding"], episode.support.x)[0].shape[1]
         return {**params, "classes": jax.random.normal(key, (ids, width)) / width**0.5}
 
+    def frozen(params: Tree, episode: Episode) -> Tree:
+        own = _without_classes(params)
+        return {
+            **(tested.frozen(own, episode) if tested.frozen else jax.tree.map(lambda _: False, own)),
+            "classes": False,
+        }
+
     def loss(params: Tree, episode: Episode, key: Array, state: Tree = None) -> tuple[Array, Aux]:
         support, query, classes = batches.checked_episode(episode)
+        params = adapters.stop_gradient_at(frozen(params, episode), params)
         if classes is None:
             raise InputError("Pre-training needs episode.classes: the data set's id of the class behind each label.")
         batch = batches.concatenated(support, query)._replace(y=jnp.concatenate([support.y, query.y]))
@@ -60,13 +71,18 @@ def pretraining(
         else:
             logits, batch = outputs(z, params["classes"]), batch._replace(y=classes[batch.y])
         state = {"statistics": update_running(state["statistics"] if state else statistics, statistics)}
-        return losses.over_batch(losses.cross_entropy, logits, batch), Aux(losses.score(logits, batch), state)
+        return losses.over_batch(losses.cross_entropy, logits, batch), Aux(ACCURACY(logits, batch), state)
 
-    def adapt(learner: Learner, params: Tree, *args: Any, **state: Tree) -> Tree:
-        return learner.adapt({name: params[name] for name in params if name != "classes"}, *args, **state)
+    def adapt(params: Tree, *args: Any, **state: Tree) -> Tree:
+        return tested.adapt(_without_classes(params), *args, **state)
 
-    without_classes = tested.changed(lambda learner: learner._replace(adapt=partial(adapt, learner)))
-    return without_classes._replace(init=init, loss=loss, frozen=None)
+    # A metric learner reads only its own parameters, and stays one that can embed each example once.
+    own_adapt = tested.adapt if isinstance(tested, MetricLearner) else adapt
+    return tested._replace(init=init, loss=loss, frozen=frozen, adapt=own_adapt)
+
+
+def _without_classes(params: Tree) -> Tree:
+    return {name: params[name] for name in params if name != "classes"}
 
 
 def fine_tune(
@@ -99,11 +115,11 @@ def baseline_plus_plus(
     def fit(_: Tree, z: Array, labels: Array) -> Array:
         def support_loss(rows: Array, *_: Any) -> Array:
             logits = losses.hide_absent(cosines(z, rows), (labels != 0).any(0))
-            return losses.over_batch(losses.cross_entropy, logits, Batch(z, labels, (labels != 0).any(1)))
+            return losses.cross_entropy(logits, labels, (labels != 0).any(1))
 
         return InnerLoop(support_loss, inner, steps).run(prototypes(unit(z), labels), None, jax.random.key(0)).weights
 
-    head = Head(fit, lambda _, rows, queries: cosines(queries, rows))
+    head = Head(fit, lambda _, rows, queries: cosines(queries, rows), transductive=False)
     return pretraining(metric_based(model, head, norm="running", **options), model, ids, outputs=cosines)
 
 

@@ -7,3 +7,4 @@ from .wrappers import starting_from as starting_from
 from .wrappers import tempered as tempered
 from .wrappers import with_adapters as with_adapters
 from .wrappers import with_head as with_head
+from .wrappers import with_output as with_output

@@ -1,23 +1,25 @@
 """Conv4, the four-block network of most few-shot papers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn.initializers import Initializer
 
-from metajax.core.batches import as_inputs
+from metajax.core.batches import as_column, as_inputs
 from metajax.core.errors import InputError
-from metajax.models.modes import moments
 from metajax.models.ops.conv import FEW_CHANNELS, on_cpu
 from metajax.models.ops.first_block import normalised_conv
+from metajax.models.statistics import moments
 
 
 class ConvBlock(nn.Module):
     """3x3 convolution, batch norm, ReLU, and halving by a 2x2 max-pool or a stride.
 
     Batch statistics are measured, and stored, when `batch_stats` is mutable; otherwise they are read from it.
+    A learner instead passes `statistics(mean, variance)`, which gives those to use.
     """
 
     filters: int
@@ -28,7 +30,7 @@ class ConvBlock(nn.Module):
     kernel_init: Initializer = nn.initializers.glorot_uniform()
 
     @nn.compact
-    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, mask: Array | None = None, statistics: Callable[..., Any] | None = None) -> Array:
         kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.filters))
         scale = self.param("scale", nn.initializers.ones, (self.filters,)) if self.norm_scale else 1.0
         shift = self.param("shift", nn.initializers.zeros, (self.filters,))
@@ -36,10 +38,7 @@ class ConvBlock(nn.Module):
 
         def affine(mean: Array, variance: Array) -> tuple[Array, Array]:
             """The norm as y·gain + offset, given the batch's own moments."""
-            if self.is_mutable_collection("batch_stats"):
-                self.put_variable("batch_stats", "mean", mean)
-                self.put_variable("batch_stats", "var", variance)
-            mean, variance = (self.get_variable("batch_stats", name) for name in ("mean", "var"))
+            mean, variance = (statistics or self._stored)(mean, variance)
             gain = scale * lax.rsqrt(variance + self.epsilon)
             return gain, shift - mean * gain
 
@@ -51,10 +50,17 @@ class ConvBlock(nn.Module):
         # pool, and can run after it on a quarter of the data.
         sign, strides = (jnp.where(scale < 0, -1, 1), (1, 1)) if self.pool else (1, (2, 2))
         y = lax.conv_general_dilated(x, kernel * sign, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        mean, variance = moments(y, mask)
+        mean, variance = moments(y, None if mask is None else as_column(mask, y.ndim))
         gain, offset = affine(mean * sign, variance)
         y = nn.max_pool(y, (2, 2), (2, 2), self.pool_padding) if self.pool else y
         return nn.relu(y * (gain * sign) + offset)
+
+    @nn.nowrap
+    def _stored(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        if self.is_mutable_collection("batch_stats"):
+            self.put_variable("batch_stats", "mean", mean)
+            self.put_variable("batch_stats", "var", variance)
+        return self.get_variable("batch_stats", "mean"), self.get_variable("batch_stats", "var")
 
 
 class Conv4(nn.Module):

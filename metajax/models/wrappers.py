@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from metajax.core import adapters
-from metajax.core.errors import require_at_least
+from metajax.core.errors import InputError, require_at_least
 from metajax.core.types import Network, Tree
+from metajax.models.factored import factored
 from metajax.models.network import as_network
 from metajax.models.ops.rewrite import narrowed
 
@@ -18,12 +19,25 @@ def starting_from(model: Any, weights: Tree) -> Network:
     return as_network(model)._replace(init=lambda key, x: jax.tree.map(jnp.asarray, weights))
 
 
+def with_output(model: Any, which: int | str) -> Network:
+    """One of the outputs of a model that returns a tuple or a dict."""
+    network = as_network(model)
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        outputs, statistics = network.apply(weights, x, **modes)
+        return outputs[which], statistics
+
+    return network._replace(apply=apply)
+
+
 def flattened(model: Any) -> Network:
     """The model's outputs as `[n, width]` embeddings."""
     network = as_network(model)
 
     def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
         z, statistics = network.apply(weights, x, **modes)
+        if isinstance(z, tuple | list | dict):
+            raise InputError("An embedding is one array. Choose it with metajax.models.with_output(model, 0).")
         return z.reshape(len(z), -1), statistics
 
     return network._replace(apply=apply)
@@ -57,26 +71,25 @@ def with_head(model: Any, outputs: int) -> Network:
         z, statistics = body.apply(weights["embedding"], x, **modes)
         return z @ weights["head"]["kernel"] + weights["head"]["bias"], statistics
 
-    return Network(init, apply)
+    return body._replace(init=init, apply=apply)
 
 
 def with_adapters(model: Any, adapter: adapters.Adapter) -> Network:
     """The model with an adapter's parameters as weights of its own: `{"base": ..., "adapters": ...}`."""
     base = as_network(model)
 
-    def chosen(weights: Tree, x: Tree) -> Tree:
-        return adapters.keep(adapters.select(adapter.where, weights, lambda w: base.apply(w, x)), weights)
-
     def init(key: Array, x: Tree) -> Tree:
         weights = base.init(key, x)
-        start = adapter.init or (lambda key, chosen: chosen)
-        return {"base": weights, "adapters": start(jax.random.fold_in(key, 1), chosen(weights, x))}
+        attached, chosen = adapters.attach(adapter, base, weights, x)
+        start = attached.init(jax.random.fold_in(key, 1), chosen) if attached.init else chosen
+        return {"base": weights, "adapters": start}
 
     def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        merged = adapter.merge(chosen(weights["base"], x), weights["adapters"])
-        return base.apply(adapters.fill(weights["base"], merged), x, **modes)
+        attached, chosen = adapters.attach(adapter, base, weights["base"], x)
+        merged = adapters.fill(weights["base"], attached.merge(chosen, weights["adapters"]))
+        return factored(base.apply)(merged, x, **modes)
 
-    return Network(init, apply)
+    return base._replace(init=init, apply=apply)
 
 
 def in_bfloat16(model: Any) -> Network:

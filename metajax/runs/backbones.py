@@ -66,7 +66,8 @@ class Backbone:
         """The classes with embeddings for examples, to learn from by way of `PIXELS` or a small model."""
         if classes.rotations > 1:
             raise InputError("Embeddings cannot be rotated. Load the data with rotations=False.")
-        return replace(classes, x=self.embed(tqdm(classes.x, "embedding", disable=None, leave=False)))
+        z = self.embed(tqdm(classes.x, "embedding", disable=None, leave=False))
+        return replace(classes, x=z, origin=classes.fingerprint)
 
     def embed_cropped(self, pictures: Iterable[np.ndarray]) -> np.ndarray:
         """`embed` for pictures that `preprocessing.cropped` has prepared."""

@@ -10,20 +10,21 @@ import numpy as np
 
 from metajax.core import batches
 from metajax.core.errors import InputError
+from metajax.core.metrics import MSE
 from metajax.methods.metric.metric_based import PIXELS
 from metajax.methods.metric.protonet import protonet
 from metajax.runs.method import REGRESSION
 from metajax.runs.trained import Trained
 from metajax.runs.trained import open_run
-from metajax.training.evaluate import Score
+from metajax.training.score import Score
 from metajax.training.evaluate import evaluate
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 
 SUPPORT_MEAN = Learner(
     init=lambda key, episode: {},
     adapt=lambda _, support, key: batches.masked_mean(support.y[:, 0], support.mask),
     predict=lambda mean, x: jnp.full((len(x), 1), mean),
-    loss=None,  # type: ignore[arg-type]
+    score=MSE,
 )
 
 

@@ -16,7 +16,7 @@ from metajax.runs.method import PHOTOS
 from metajax.runs.method import REGRESSION
 from metajax.runs.method import TEXT
 from metajax.runs.method import Settings
-from metajax.core.types import Tasks
+from metajax.core.sources import Tasks
 
 SINUSOID = "sinusoid"
 TEST_QUERIES = 5  # for each class, where the classes are large enough; more only narrows the interval

@@ -24,7 +24,7 @@ from metajax.runs.method import decaying
 from metajax.runs.method import table
 from metajax.runs.networks import network
 from metajax.core.rules import stable_sgd
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 
 MAML = table(
     ("model", "width", "inner_rate", "inner_steps", "test_steps", "outer_rate", "steps", "tasks_per_step", "queries"),

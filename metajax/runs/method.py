@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import optax
 
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 
 Settings = dict[str, Any]  # JSON values; a run stores all of them, so it does not depend on later defaults
 

@@ -15,7 +15,7 @@ from metajax.runs.method import Settings
 from metajax.runs.method import by_kind
 from metajax.runs.method import table
 from metajax.runs.networks import network
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 
 DEFAULTS = table(
     ("model", "width", "train_ways", "queries", "steps"),

@@ -17,7 +17,7 @@ from metajax.runs.method import REGRESSION
 from metajax.runs.method import Settings
 from metajax.runs.methods import method_named
 from metajax.training.setup import Setup
-from metajax.core.types import Tasks
+from metajax.core.sources import Tasks
 
 SWITCHES = ("bfloat16", "hard_tasks")  # off, and not recorded, unless they are chosen
 DERIVED = ("kind", "example_shape", "features", "scaling", "ids")

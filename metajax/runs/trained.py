@@ -28,14 +28,14 @@ from metajax.runs.settings import resolve
 from metajax.runs.settings import setup
 from metajax.training.audit import Audit
 from metajax.training.audit import audit
-from metajax.training.evaluate import Score
+from metajax.training.score import Score
 from metajax.training.evaluate import evaluate
 from metajax.training.folder import RunFolder
 from metajax.training.train import Run
 from metajax.core.types import Batch
 from metajax.core.types import Episode
-from metajax.core.types import Learner
-from metajax.core.types import Tasks
+from metajax.core.learner import Learner
+from metajax.core.sources import Tasks
 from metajax.core.types import Tree
 
 NOT_CHOICES = (*DERIVED, "key", "log_every", "training_data", "validation_data")
@@ -153,7 +153,7 @@ def restored(settings: Settings, arrays: dict[str, Any], source: Path, step: int
     def untrained() -> Tree:
         count, regression = settings["ways"], settings["kind"] == REGRESSION
         labels = jax.numpy.zeros((count, 1)) if regression else jax.numpy.arange(count)
-        batch = Batch(jax.numpy.zeros((count, *settings["example_shape"])), labels)
+        batch = Batch(jax.numpy.zeros((count, *settings["example_shape"])), labels, ways=None if regression else count)
         params = learner.init(jax.random.key(0), Episode(batch, batch))
         return {"params": params, "state": learner.init_state and learner.init_state(params, Episode(batch, batch))}
 

@@ -23,7 +23,7 @@ from metajax.runs.method import table
 from metajax.runs.networks import network
 from metajax.core.rules import stable_sgd
 from metajax.training.folder import RunFolder
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 from metajax.core.types import Tree
 
 LINEAR_HEADS = (fine_tune, multi_task)

@@ -12,13 +12,13 @@ import optax
 from jax import Array
 
 from metajax.core import adapters, batches
-from metajax.core.sources import as_pytree
-from metajax.core.types import Episode, Learner, Tasks, Tree
+from metajax.core.learner import Learner, as_learner, given
+from metajax.core.sources import Source, Tasks, as_source, example, stacked
+from metajax.core.types import Episode, Tree
 from metajax.data.classes import Classes, Dataset
-from metajax.training.meta_grad import given
 
-EPISODES = 300
-SURPRISE = 5.0  # standard errors, beyond which chance is no explanation
+EPISODES, FEWEST_EPISODES = 300, 20
+SIGNIFICANT = 5.0  # standard errors, beyond which chance is no explanation
 TOLERATED_COPIES = 0.002  # the share of examples that may be copies; CIFAR-100 and Omniglot have a few
 
 
@@ -52,22 +52,31 @@ def audit(
     splits: Dataset | Mapping[str, Classes] | None = None,
 ) -> Audit:
     """Run every check. Without `params`, the learner is checked as it starts."""
+    learner, source = as_learner(learner), as_source(tasks)
     keys = jax.random.split(jax.random.key(0), EPISODES)
-    drawn = jax.jit(lambda source: jax.lax.map(lambda key: _summary(source.sample(key)), keys))(as_pytree(tasks))
-    episode = tasks.sample(keys[0])
+    episode = example(source, keys[0])
     params = jax.jit(learner.init)(keys[1], episode) if params is None else params
     if state is None and learner.init_state:
         state = jax.jit(learner.init_state)(params, episode)
-    summary = jax.device_get(drawn)
+    summary = _summaries(source, keys) if isinstance(episode, Episode) else None
+
+    def of_episodes(name: str, check: Callable[[Episode], Finding]) -> Finding:
+        return Finding(name, None, "the tasks are not episodes") if summary is None else check(summary)
+
+    def of_predictions(name: str, check: Callable[..., Finding]) -> Finding:
+        if learner.adapt is None or learner.predict is None:
+            return Finding(name, None, "the learner has no adapt and predict")
+        return of_episodes(name, lambda _: check(learner, params, episode, state))
+
     return Audit(
         [
-            independent_queries(learner, params, episode, state),
-            hidden_positions(summary),
-            shuffled_labels(summary),
-            disjoint_sides(summary),
+            of_predictions("queries", independent_queries),
+            of_episodes("position", hidden_positions),
+            of_episodes("label order", shuffled_labels),
+            of_episodes("support and query", disjoint_sides),
             disjoint_splits(splits),
             exact_gradient(learner, params, episode, state),
-            stateless_evaluation(learner, params, episode, state),
+            of_predictions("evaluation", stateless_evaluation),
         ]
     )
 
@@ -77,7 +86,7 @@ def independent_queries(learner: Learner, params: Tree, episode: Episode, state:
     predict, count = _predictor(learner), batches.size(query)
 
     def outputs(rows: np.ndarray) -> np.ndarray:
-        return np.asarray(predict(params, state, support, jax.tree.map(lambda a: a[rows], query.x))[0])
+        return _by_row(predict(params, state, support, jax.tree.map(lambda a: a[rows], query.x))[0], count)
 
     # The same shape throughout, so that rounding is the same.
     rows = np.arange(count)
@@ -95,19 +104,19 @@ def independent_queries(learner: Learner, params: Tree, episode: Episode, state:
 def hidden_positions(summary: Episode) -> Finding:
     """A guess that knows only a query's place, learned on half of the episodes and scored on the rest."""
     if (labels := _labels(summary.query)) is None:
-        return Finding("position", None, "the queries have no classes")
+        return Finding("position", None, "the queries have no classes, or the episodes are too few")
     seen, unseen = np.array_split(labels, 2)
     guess = np.array([np.bincount(column[column >= 0], minlength=1).argmax() for column in seen.T])
-    right, lucky = _against_chance(np.broadcast_to(guess, unseen.shape), unseen)
-    return Finding("position", not lucky, f"a query's place alone gives {right}")
+    right, significant = _against_chance(np.broadcast_to(guess, unseen.shape), unseen)
+    return Finding("position", not significant, f"a query's place alone gives {right}")
 
 
 def shuffled_labels(summary: Episode) -> Finding:
     """Labels must mean nothing outside their episode: by the order of the classes' ids, or by the examples."""
     support, query, classes = summary
     taught, asked = _labels(support), _labels(query)
-    if taught is None or asked is None:
-        return Finding("label order", None, "the examples have no classes")
+    if taught is None or asked is None or not support.ways:
+        return Finding("label order", None, "the labels are not declared to belong to the episode")
     distances = np.abs(query.x[1:, :, None] - support.x[:-1, None]).sum(-1) + np.where(taught[:-1, None] < 0, np.inf, 0)
     guesses = {
         "the nearest example of another episode": (np.take_along_axis(taught[:-1], distances.argmin(2), 1), asked[1:])
@@ -117,7 +126,7 @@ def shuffled_labels(summary: Episode) -> Finding:
         guesses["the rank of its class's id"] = np.take_along_axis(ranks, asked.clip(0), 1), asked
     results = {name: _against_chance(*pair) for name, pair in guesses.items()}
     detail = "; ".join(f"{name} gives {right}" for name, (right, _) in results.items())
-    return Finding("label order", not any(lucky for _, lucky in results.values()), detail)
+    return Finding("label order", not any(significant for _, significant in results.values()), detail)
 
 
 def disjoint_sides(summary: Episode) -> Finding:
@@ -151,7 +160,7 @@ def exact_gradient(
     learner: Learner, params: Tree, episode: Episode, state: Tree = None, tolerance: float = 1e-4
 ) -> Finding:
     """In float64, along five directions. Some may cross a ReLU's kink, but a wrong gradient matches along none."""
-    if not learner.exact:
+    if not learner.exact or learner.loss is None:
         return Finding("meta-gradient", None, "the method does not claim the exact derivative of its loss")
     with jax.enable_x64():
         params, state, episode = jax.tree.map(_widened, (params, state, episode))
@@ -185,7 +194,8 @@ def stateless_evaluation(learner: Learner, params: Tree, episode: Episode, state
     first, second = (_predictor(learner)(params, state, support, query.x) for _ in range(2))
     kept = adapters.paths(second[1:]) == adapters.paths(before)
     kept = kept and all(jax.tree.leaves(jax.tree.map(np.array_equal, second[1:], before)))
-    repeats = np.allclose(first[0], second[0], rtol=1e-4, atol=1e-5)
+    count = batches.size(query)
+    repeats = np.allclose(_by_row(first[0], count), _by_row(second[0], count), rtol=1e-4, atol=1e-5)
     detail = f"the weights and state {'stay' if kept else 'change'}; an answer {'repeats' if repeats else 'varies'}"
     return Finding("evaluation", bool(kept and repeats), detail)
 
@@ -199,6 +209,19 @@ def _predictor(learner: Learner) -> Callable[..., Tree]:
     return predict
 
 
+def _by_row(outputs: Tree, count: int) -> np.ndarray:
+    """All the outputs that have a row for each query, side by side."""
+    return np.hstack([np.reshape(a, (count, -1)) for a in jax.tree.leaves(outputs) if np.shape(a)[:1] == (count,)])
+
+
+def _summaries(source: Source, keys: Array) -> Episode:
+    if source.stream:
+        summarise = jax.jit(lambda episode, key: _summary(source.finish(episode, key)))
+        return stacked([summarise(episode, key) for key, episode in zip(keys, source.stream.read(), strict=False)])
+    tasks = jnp.arange(len(keys))[: source.count], keys[: source.count]
+    return jax.device_get(jax.jit(lambda s: jax.lax.map(lambda task: _summary(s.episode(*task)), tasks))(source))
+
+
 def _summary(episode: Episode) -> Episode:
     """Each example as eight random projections, which keep equality and rough distance in little memory."""
 
@@ -207,12 +230,14 @@ def _summary(episode: Episode) -> Episode:
         axes = jax.random.normal(jax.random.key(0), (x.shape[1], 8))
         return batch._replace(x=jnp.matmul(x, axes, precision="highest"), mask=batches.real_rows(batch))
 
-    return Episode(project(episode.support), project(episode.query), episode.classes)
+    support, query, classes = batches.checked_episode(episode)
+    return Episode(project(support), project(query), classes)
 
 
 def _labels(batch: Any) -> np.ndarray | None:
     """`int[episodes, n]`, with -1 for padding."""
-    return np.where(batch.mask, batch.y, -1) if batch.y.ndim == 2 and batch.y.dtype.kind in "iu" else None
+    whole = isinstance(batch.y, np.ndarray) and batch.y.ndim == 2 and batch.y.dtype.kind in "iu"
+    return np.where(batch.mask, batch.y, -1) if whole and len(batch.y) >= FEWEST_EPISODES else None
 
 
 def _against_chance(guesses: np.ndarray, labels: np.ndarray) -> tuple[str, bool]:
@@ -222,8 +247,8 @@ def _against_chance(guesses: np.ndarray, labels: np.ndarray) -> tuple[str, bool]
     pairs = (guesses[:, :, None] == labels[:, None]) & real[:, :, None] & real[:, None]
     chance = pairs.sum((1, 2)) / real.sum(1) ** 2
     gain = right - chance
-    lucky = gain.mean() > SURPRISE * gain.std() / len(gain) ** 0.5 + 1e-9
-    return f"{right.mean():.1%} (chance {chance.mean():.1%})", bool(lucky)
+    significant = gain.mean() > SIGNIFICANT * gain.std() / len(gain) ** 0.5 + 1e-9
+    return f"{right.mean():.1%} (chance {chance.mean():.1%})", bool(significant)
 
 
 def _widened(leaf: Any) -> Any:

@@ -1,60 +1,27 @@
 """A learner's score on new episodes."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metajax.core import batches, losses
-from metajax.core.errors import DivergenceError, InputError, require_at_least
-from metajax.core.sources import as_pytree, episode_shapes, task_keys
-from metajax.core.types import Batch, Episode, Learner, Metrics, Tasks, Tree
+from metajax.core.errors import DivergenceError, InputError, checking, require_at_least
+from metajax.core.learner import Learner, as_learner, given
+from metajax.core.sources import Source, Tasks, as_source, episode_shapes, stacked, task_keys
+from metajax.core.types import Batch, Episode, Metrics, Tree
 from metajax.training.devices import Devices, map_tasks, plan
-from metajax.training.embedding import embedder
-from metajax.training.meta_grad import given
+from metajax.training.embedding import embedder, worth_embedding
+from metajax.training.score import Drawn, Score
 
 CHUNK = 100  # episodes per compiled call, which bounds memory and the wait for Ctrl-C
-
-
-class Score(NamedTuple):
-    """`metric` is "accuracy" (0 to 1), "mse" or the learner's own; `values` has it for each episode."""
-
-    metric: str
-    values: np.ndarray
-    transductive: bool = False
-    details: Mapping[str, np.ndarray] = {}  # the learner's other metrics, for each episode
-
-    @property
-    def mean(self) -> float:
-        return float(self.values.mean(dtype=np.float64))
-
-    @property
-    def ci95(self) -> float:
-        """Half the width of the 95% interval of the mean. It is 0 for a single episode."""
-        count = len(self.values)
-        return float(1.96 * self.values.std(ddof=min(1, count - 1), dtype=np.float64) / math.sqrt(count))
-
-    @property
-    def merit(self) -> float:
-        """The mean, signed so that higher is better."""
-        return self.mean if self.metric == "accuracy" else -self.mean
-
-    def minus(self, other: "Score") -> "Score":
-        """The difference in each episode. Its interval is the paired one, if both saw the same episodes."""
-        if (self.metric, len(self.values)) != (other.metric, len(other.values)):
-            raise InputError(f"Only scores of the same episodes can be paired, not {self} and {other}.")
-        return Score(self.metric, self.values - other.values, self.transductive or other.transductive)
-
-    def __str__(self) -> str:
-        percent = self.metric == "accuracy"
-        figures = f"{self.mean:.2%} ± {100 * self.ci95:.2f}" if percent else f"{self.mean:.3f} ± {self.ci95:.3f}"
-        setting = "transductive" if self.transductive else "inductive"
-        return f"{self.metric} {figures} ({len(self.values)} episodes, {setting})"
 
 
 def evaluate(
@@ -68,60 +35,114 @@ def evaluate(
     devices: Devices = None,
     micro_batch: int | None = None,
 ) -> Score:
-    """Adapt to each episode's support set and score its queries. Episode `i` depends on `key` and `i` alone."""
+    """Adapt to each episode's support set and score its queries. Episode `i` depends on `key` and `i` alone.
+
+    `tasks` may be any iterable of episodes, of which the first `episodes` are scored, or all if there are fewer.
+    """
     key = jax.random.key(0) if key is None else key
-    return evaluator(learner, tasks, episodes, key, devices, micro_batch)(params, state)
+    return Evaluator(learner, tasks, episodes, key, devices, micro_batch)(params, state)
 
 
-def evaluator(
-    learner: Learner, tasks: Tasks, episodes: int, key: Array, devices: Devices = None, micro_batch: int | None = None
-) -> Callable[[Tree, Tree], Score]:
+class Evaluator:
     """`evaluate` as a function of `(params, state)` that compiles once."""
-    require_at_least(1, episodes=episodes)
-    listed = hasattr(tasks, "episode")
-    episodes = min(episodes, len(tasks)) if listed else episodes  # type: ignore[arg-type]
-    source, chunk = as_pytree(tasks), math.ceil(episodes / math.ceil(episodes / CHUNK))
-    transductive, spread = getattr(learner, "transductive", False), plan(chunk, None, devices)
 
-    def chunk_of(learner: Learner) -> Callable[..., Metrics]:
-        def one_episode(shared: Tree, index: Array) -> Metrics:
-            params, state, source, key = shared
-            sample_key, adapt_key = task_keys(key, index)
-            episode = source.episode(index) if listed else source.sample(sample_key)
-            return score_episode(learner, params, episode, adapt_key, state)
+    def __init__(
+        self,
+        learner: Learner,
+        tasks: Tasks,
+        episodes: int,
+        key: Array,
+        devices: Devices = None,
+        micro_batch: int | None = None,
+    ) -> None:
+        require_at_least(1, episodes=episodes)
+        self._learner, self._source, self._key = as_learner(learner), as_source(tasks), key
+        if self._learner.test is None:
+            self._learner.require("Scoring, unless there is a test,", "adapt", "predict")
+        self._episodes = min(episodes, self._source.count or episodes)
+        self._chunk = math.ceil(self._episodes / math.ceil(self._episodes / CHUNK))
+        self._devices, self._micro_batch, self._spread = devices, micro_batch, plan(self._chunk, None, devices)
+        self._held: list[tuple[int, Tree]] | None = None
+        self._on_examples = self._compiled(self._learner)
 
-        @partial(jax.jit, out_shardings=spread.everywhere)
-        def run_chunk(params: Tree, state: Tree, source: Any, key: Array, first: int) -> Metrics:
-            layout = plan(chunk, (params, episode_shapes(source)), devices, micro_batch)
-            return map_tasks(one_episode, (params, state, source, key), first + jnp.arange(chunk), layout)
+    def held(self) -> "Evaluator":
+        """Keep an iterable's episodes, so that every call scores the same ones."""
+        self._held = list(self._chunks())
+        return self
 
-        return run_chunk
+    def require_direction(self, params: Tree, state: Tree) -> None:
+        """Refuse a score by which no checkpoint could be chosen, before any training."""
+        _, fed = next(self._chunks())
+        run_chunk, arguments = self._on_examples, self._spread.replicate((params, state, self._source, self._key))
+        metric = self._learner.score
+        if metric.higher_is_better is None or self._learner.test:
+            metric = metric.among(run_chunk.eval_shape(*arguments, 0, fed)[0])
+        if metric.higher_is_better is None:
+            raise InputError(
+                f"Validation must know whether a higher {metric.name} is better. Give the learner "
+                f"score=metajax.Metric({metric.name!r}, measure, higher_is_better=...)."
+            )
 
-    embed_once = embedder(learner, source, episodes, devices)
-    shortcut: Any = getattr(learner, "shortcut", None)
-    on_examples, on_embeddings = chunk_of(learner), chunk_of(shortcut and shortcut.learner)
-
-    def score(params: Tree, state: Tree = None) -> Score:
-        if state is None and getattr(learner, "adapts_with_state", False):
-            raise InputError("This learner adapts with state that it gathered in training: pass state=run.state.")
-        replicate = spread.replicate
-        params, state = replicate((params, state))
-        if embedded := embed_once(params, state):
-            run_chunk, arguments = on_embeddings, replicate((shortcut.params(params), None, embedded, key))
-        else:
-            run_chunk, arguments = on_examples, replicate((params, state, source, key))
-        results = [jax.device_get(run_chunk(*arguments, first)) for first in range(0, episodes, chunk)]
-        details = jax.tree.map(lambda *chunks: np.concatenate(chunks)[:episodes], *results)
-        metric = "accuracy" if "accuracy" in details else next(iter(details))
-        values = details.pop(metric)
+    def __call__(self, params: Tree, state: Tree = None) -> Score:
+        params, state = self._spread.replicate((params, state))
+        run_chunk, source = self._on_examples, self._source
+        if worth_embedding(self._learner, params, source, self._episodes):
+            run_chunk, source, state = self._on_embeddings, self._embed(params, state), None
+        arguments, results, first = self._spread.replicate((params, state, source, self._key)), [], 0
+        for count, fed in self._chunks():
+            result = jax.device_get(run_chunk(*arguments, first, self._spread.replicate(fed)))
+            results.append(jax.tree.map(lambda a: a[:count], result))  # noqa: B023 (called at once)
+            first += count
+        details, signatures = jax.tree.map(lambda *chunks: np.concatenate(chunks), *results)
+        metric = self._learner.score.among(details)
+        values = details.pop(metric.name)
+        with checking(f"The figure {metric.name} must be one number for each episode."):
+            chex.assert_rank(values, 1)
         if failed := np.count_nonzero(~np.isfinite(values)):
             raise DivergenceError(
-                f"The predictions were not finite in {failed} of {episodes} episodes. Most likely the inner "
-                "loop diverges: lower its rate or its steps, and check the data for NaN."
+                f"The {metric.name} was not finite in {failed} of {len(values)} episodes. Most likely the inner loop "
+                "diverges: lower its rate or its steps. Also check the data for NaN, and for labels beyond the "
+                "model's outputs, which need a mask."
             )
-        return Score(metric, values, transductive, details)
+        return Score(str(metric.name), values, metric.transductive, details, metric, Drawn(_origin(source), signatures))
 
-    return score
+    @cached_property
+    def _on_embeddings(self) -> Any:
+        return self._compiled(self._learner.head_alone())  # type: ignore[attr-defined]
+
+    @cached_property
+    def _embed(self) -> Callable[[Tree, Tree], Source]:
+        return embedder(self._learner, self._source, self._devices)
+
+    def _chunks(self) -> Iterator[tuple[int, Tree]]:
+        """How many episodes each compiled call scores, and those episodes if an iterable gives them."""
+        if self._held is not None:
+            yield from self._held
+        elif self._source.stream is None:
+            for first in range(0, self._episodes, self._chunk):
+                yield min(self._chunk, self._episodes - first), None
+        else:
+            episodes, size = itertools.islice(self._source.stream.read(), self._episodes), 0
+            while chunk := list(itertools.islice(episodes, self._chunk)):
+                size = size or len(chunk)
+                yield len(chunk), stacked(chunk + chunk[:1] * (size - len(chunk)))
+
+    def _compiled(self, learner: Learner) -> Any:
+        learner = learner._replace(score=self._learner.score)
+
+        def one_episode(shared: Tree, task: Tree) -> tuple[Metrics, Array]:
+            (params, state, source, key), (index, fed) = shared, task
+            sample_key, adapt_key = task_keys(key, index)
+            episode = source.episode(index, sample_key) if fed is None else source.finish(fed, sample_key)
+            return score_episode(learner, params, episode, adapt_key, state), _signature(episode, source)
+
+        @partial(jax.jit, out_shardings=self._spread.everywhere)
+        def run_chunk(params: Tree, state: Tree, source: Source, key: Array, first: int, fed: Tree) -> Tree:
+            size = self._chunk if fed is None else len(jax.tree.leaves(fed)[0])
+            layout = plan(size, (params, episode_shapes(source)), self._devices, self._micro_batch)
+            return map_tasks(one_episode, (params, state, source, key), (first + jnp.arange(size), fed), layout)
+
+        return run_chunk
 
 
 def predictor(learner: Learner, params: Tree, state: Tree) -> tuple[Callable[[Batch], Tree], Callable[..., Array]]:
@@ -135,12 +156,27 @@ def predictor(learner: Learner, params: Tree, state: Tree) -> tuple[Callable[[Ba
 
 
 def score_episode(learner: Learner, params: Tree, episode: Episode, key: Array, state: Tree = None) -> Metrics:
-    if test := getattr(learner, "test", None):
-        return test(params, episode, key, **given(state=state))
-    support, query, classes = batches.checked_episode(episode)
+    if learner.test:
+        return learner.test(params, episode, key, **given(state=state))
+    support, query, _ = batches.checked_episode(episode)
     adapted = learner.adapt(params, support, key, **given(state=state))
-    mask = query.mask if getattr(learner, "transductive", False) else None
+    mask = batches.row_mask(query) if learner.transductive else None
     outputs = learner.predict(adapted, query.x, **given(mask=mask))
-    if classes is not None and len(classes) > outputs.shape[-1] and losses.classifies(outputs, query.y):
-        raise InputError(f"The episodes have {len(classes)} ways, but the learner has {outputs.shape[-1]} outputs.")
-    return (getattr(learner, "score", None) or losses.score)(outputs, query)
+    if query.ways and losses.classifies(outputs, query.y, ways=query.ways) and query.ways > outputs.shape[-1]:
+        raise InputError(f"The episodes have {query.ways} ways, but the learner has {outputs.shape[-1]} outputs.")
+    return learner.score(outputs, query)
+
+
+def _origin(source: Source) -> Any:
+    return source.origin or source.fingerprint
+
+
+def _signature(episode: Tree, source: Source) -> Array:
+    """A weighted sum of an episode. Where the data is known, it leaves out the inputs, which may be embeddings."""
+    if _origin(source) and isinstance(episode, Episode):
+        episode = episode.support[1:], episode.query[1:], episode.classes
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(episode)]
+    leaves = [jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a for a in leaves]
+    numbers = jnp.concatenate([jnp.zeros(0), *(a.ravel().astype(float) for a in leaves)])
+    numbers = jnp.where(jnp.isfinite(numbers), numbers, 0)
+    return (numbers * (1 + jnp.arange(len(numbers)) % 97 / 97)).sum()

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
+import numpy as np
 
 from metajax.core import storage
+from metajax.core.adapters import paths
 from metajax.core.errors import InputError
 from metajax.core.types import Tree
 
@@ -28,7 +31,8 @@ class RunFolder:
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
         self.record_file, self.weights_file = self.path / "run.json", self.path / "best.safetensors"
-        self.metrics_file = self.path / "metrics.jsonl"
+        self.metrics_file, self.frozen_file = self.path / "metrics.jsonl", self.path / "frozen.safetensors"
+        self._frozen_saved = False
 
     def record(self) -> dict[str, Any]:
         """The contents of run.json."""
@@ -82,20 +86,29 @@ class RunFolder:
         files = [file for file in self.path.glob("checkpoints/*.safetensors") if file.stem.isdecimal()]
         return sorted(files, key=lambda file: int(file.stem))
 
-    def save_checkpoint(self, step: int, tree: Tree) -> None:
+    def save_checkpoint(self, step: int, tree: Tree, frozen: Tree = None) -> None:
+        """Frozen weights are no part of a checkpoint. They are written once, beside them."""
         (self.path / "checkpoints").mkdir(exist_ok=True)
+        if jax.tree.leaves(frozen) and not self._frozen_saved:
+            storage.save(self.frozen_file, frozen)
+            self._frozen_saved = True
         storage.save(self.path / "checkpoints" / f"{step}.safetensors", tree)
         for file in [*self.checkpoints()[:-KEPT_CHECKPOINTS], *self.path.rglob(f"{storage.PARTIAL}*")]:
             file.unlink()
 
-    def restore_checkpoint(self, like: Tree) -> Tree:
+    def restore_checkpoint(self, template: Tree, frozen: Tree = None) -> tuple[Tree, Tree]:
+        """The last checkpoint and the frozen weights, in the shapes of those given."""
         if not (files := self.checkpoints()):
             raise InputError(f"{self.path} has weights but no checkpoint to resume from. Use another folder.")
         try:
-            arrays, _ = storage.load(files[-1])
+            arrays, details = storage.load(files[-1])
         except InputError as error:
             raise InputError(f"{error} Move it away to resume from the one before.") from error
-        return storage.from_arrays(arrays, like, files[-1])
+        if details["format"] == 1:
+            arrays, held = _frozen_apart(arrays, template, frozen)
+        else:
+            held = storage.load(self.frozen_file)[0] if jax.tree.leaves(frozen) else {}
+        return storage.from_arrays(arrays, template, files[-1]), storage.from_arrays(held, frozen, self.frozen_file)
 
     def history(self) -> list[Line]:
         """The logged lines, but for one that a kill cut short."""
@@ -128,3 +141,13 @@ class RunFolder:
                     board().add_scalar(name, line[name], line["step"])
 
             yield log
+
+
+def _frozen_apart(arrays: dict[str, Any], template: Tree, frozen: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Format 1 kept frozen weights, and the optimizer's state for them, in every checkpoint."""
+    expected = dict(zip(paths(template), jax.tree.leaves(template), strict=True))
+    params = storage.within(arrays, "progress/params")
+    # It also left whole-number metrics out of the log.
+    totals = {name: np.float32(0) for name in expected if name.startswith("progress/totals/")}
+    kept = {name: array for name, array in arrays.items() if name not in expected or expected[name].size}
+    return totals | kept, {name: params[name] for name in paths(frozen) if name in params}

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import optax
 from jax import Array
 
-from metajax.core.types import Learner, Tasks
+from metajax.core.learner import Learner
+from metajax.core.sources import Tasks
 from metajax.training.train import Run, train
 
 

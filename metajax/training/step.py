@@ -1,21 +1,16 @@
 """Many outer steps in one compiled call, sampling included."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
 
-from metajax.core.errors import DivergenceError
-from metajax.core.sources import as_pytree, draw, first_state, task_keys
-from metajax.core.types import Learner, Metrics, Tasks, Tree
-from metajax.training.devices import Devices, map_tasks, plan
-from metajax.training.meta_grad import meta_grad
+from metajax.core.errors import DivergenceError, InputError
+from metajax.core.types import Metrics, Tree
+from metajax.training.trainer import Progress, Trainer
 
-PREFETCHED_AT_ONCE = 64  # episodes
+RESERVED = {"step", "seconds"}  # the log's own columns
 # By the first thing that is not finite, in this order.
 CAUSES = (
     "The episodes contain NaN or infinity. Check the data.",
@@ -27,130 +22,71 @@ CAUSES = (
 )
 
 
-class Progress(NamedTuple):
-    """All that the next step depends on."""
-
-    step: Array
-    params: Tree
-    optimizer: Tree
-    state: Tree
-    carry: Tree
-    sampler: Tree
-    totals: Metrics  # sums of the metrics since they were last logged
-
-
 class Stepper:
-    """Step `n` draws episodes `n * tasks_per_step` onwards, so how steps are grouped changes nothing."""
+    """How steps are grouped into calls changes nothing. `totals` are sums of the metrics, which each step adds to."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        tasks: Tasks,
-        optimizer: optax.GradientTransformation,
-        tasks_per_step: int,
-        key: Array,
-        devices: Devices = None,
-        micro_batch: int | None = None,
-    ) -> None:
-        self._learner, self._optimizer = learner, optax.with_extra_args_support(optimizer)
-        self.layout = plan(tasks_per_step, None, devices).all_at_once()
-        watched = tasks.watch(learner) if hasattr(tasks, "watch") else learner
-        self._gradient = meta_grad(watched, devices=devices, micro_batch=micro_batch, per_task=True)
-        self._source, self._key = self.layout.replicate((as_pytree(tasks), key))
-        self._prefetched = 0  # episodes
-        self._advance = jax.jit(self._steps, out_shardings=self.layout.everywhere)
+    def __init__(self, trainer: Trainer) -> None:
+        self.layout = trainer.layout
+        self._trainer = self.layout.replicate(trainer)
+        self._advance = jax.jit(_steps, out_shardings=self.layout.everywhere)
+        self._read_up_to = 0  # the step whose examples are the first that have not been asked for
 
-    def start(self, key: Array, params: Tree = None) -> Progress:
-        """The progress at step 0, from `params` if they are given."""
-        progress = jax.jit(self._start, out_shardings=self.layout.everywhere)(self._source, key, params)
+    def start(self, key: Array, params: Tree = None) -> tuple[Progress, Metrics]:
+        """The progress at step 0, from `params` if they are given, and totals of zero."""
+        key, params = self.layout.replicate((key, params))
+        progress = jax.jit(Trainer.init, out_shardings=self.layout.everywhere)(self._trainer, key, params)
         # With the very arguments of a step, which then reuses this trace.
-        _, _, aux = jax.jit(self._gradient_at).eval_shape(progress, self._source, self._key)
-        return self.layout.replicate(progress._replace(totals=dict.fromkeys(_logged(aux.metrics), np.float32(0))))
+        names = _metrics_of_step.eval_shape(self._trainer, progress)
+        if taken := RESERVED & names.keys():
+            raise InputError(f"The log has a column {taken.pop()!r} of its own. Give that metric another name.")
+        return progress, dict.fromkeys(names, np.float32(0))  # type: ignore[arg-type]
 
-    def advance(self, progress: Progress, until: int) -> tuple[Progress, DivergenceError | None]:
-        """Step up to `until`, or stop before the first step that is not finite."""
-        self._prefetch(int(progress.step), until)
-        progress, finite = self._advance(progress, self._source, self._key, until)
+    def advance(
+        self, progress: Progress, totals: Metrics, until: int, block: Tree = None
+    ) -> tuple[Progress, Metrics, DivergenceError | None]:
+        """Step up to `until`, or stop before the first step that is not finite.
+
+        `block` has the episodes of these steps, if an iterable gives them.
+        """
+        progress, totals, block = self.layout.replicate((progress, totals, block))
+        self._read_ahead(progress, until)
+        # Frozen weights go in apart, so that they are not copied out again.
+        moving, frozen = progress._replace(frozen=None), progress.frozen
+        moving, totals, finite = self._advance(self._trainer, moving, frozen, totals, until, block)
+        failure = None
         for ok, cause in zip(jax.device_get(finite), CAUSES, strict=True):
-            if not ok:
-                return progress, DivergenceError(f"Training stopped at step {int(progress.step) + 1}. {cause}")
-        return progress, None
+            if not (ok or failure):
+                failure = DivergenceError(f"Training stopped at step {int(moving.step) + 1}. {cause}")
+        return moving._replace(frozen=frozen), totals, failure
 
-    def _prefetch(self, step: int, until: int) -> None:
+    def _read_ahead(self, progress: Progress, until: int) -> None:
         """Have the examples of these steps, and of as many after them, read from disk in the background."""
-        pool = getattr(self._source, "pool", None)
-        if not (pool and pool.on_disk) or jax.process_count() > 1:
-            return
-        self._prefetched = max(self._prefetched, step * self.layout.tasks)
-        while self._prefetched < (2 * until - step) * self.layout.tasks:
-            pool.x.prefetch(np.asarray(_rows_ahead(self._source, self._key, self._prefetched)))
-            self._prefetched += PREFETCHED_AT_ONCE
-
-    def _start(self, source: Any, key: Array, params: Tree) -> Progress:
-        learner, sampler = self._learner, first_state(source)
-        sample_key, init_key, carry_key = jax.random.split(key, 3)
-        episode = draw(source, sample_key, sampler)
-        params = learner.init(init_key, episode) if params is None else params
-        init_state, init_carry = (getattr(learner, name, None) for name in ("init_state", "init_carry"))
-        state = init_state and init_state(params, episode)
-        carry = None
-        if init_carry:
-            episodes = self._episodes(source, sample_key, sampler, 0)
-            keys = jax.random.split(carry_key, self.layout.tasks)
-            carry = jax.vmap(init_carry, (None, 0, 0))(params, episodes, keys)
-        progress = Progress(jnp.int32(0), params, self._optimizer.init(params), state, carry, sampler, {})
-        return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), progress)  # no weak types
-
-    def _episodes(self, source: Any, key: Array, sampler: Tree, step: Any) -> Tree:
-        def one(shared: Tree, index: Array) -> Tree:
-            source, key, sampler = shared
-            return draw(source, task_keys(key, index)[0], sampler)
-
-        indices = step * self.layout.tasks + jnp.arange(self.layout.tasks)
-        return map_tasks(one, (source, key, sampler), indices, self.layout)
-
-    def _gradient_at(self, old: Progress, source: Any, key: Array) -> Tree:
-        episodes = self._episodes(source, key, old.sampler, old.step)
-        return episodes, *self._gradient(old.params, episodes, task_keys(key, old.step)[1], old.state, old.carry)
-
-    def _step(self, old: Progress, source: Any, key: Array) -> tuple[Progress, Array]:
-        episodes, grads, aux = self._gradient_at(old, source, key)
-        metrics = {name: values.mean(dtype=jnp.float32) for name, values in _logged(aux.metrics).items()}
-        updates, optimizer = self._optimizer.update(grads, old.optimizer, old.params, value=metrics["loss"])
-        params = optax.apply_updates(old.params, updates)
-        if frozen := getattr(self._learner, "frozen", None):
-            flags = frozen(old.params, jax.tree.map(lambda a: a[0], episodes))
-            params = jax.tree.map(lambda flag, was, now: was if flag else now, flags, old.params, params)
-        sampler = None if old.sampler is None else source.update(old.sampler, episodes, aux.metrics)
-        state = None if old.state is None else aux.state
-        totals = optax.tree.add(old.totals, metrics)
-        new = Progress(old.step + 1, params, optimizer, state, aux.carry, sampler, totals)
-
-        outcome = jnp.stack([_finite(metrics["loss"]), _finite(grads), _finite((params, state))])
-        # Padding may hold anything, so the data is only blamed when something else has gone wrong.
-        finite = jnp.append(outcome.all() | _finite(episodes), outcome)
-        return optax.tree.where(outcome.all(), new, old), finite
-
-    def _steps(self, progress: Progress, source: Any, key: Array, until: int) -> tuple[Progress, Array]:
-        return lax.while_loop(
-            lambda loop: (loop[0].step < until) & loop[1].all(),
-            lambda loop: self._step(loop[0], source, key),
-            (progress, jnp.ones(len(CAUSES), bool)),
-        )
+        step, tasks = int(progress.step), self.layout.tasks
+        first, self._read_up_to = max(self._read_up_to, step), max(self._read_up_to, 2 * until - step)
+        if jax.process_count() == 1:
+            self._trainer.source.read_ahead(progress.key, range(first * tasks, self._read_up_to * tasks))
 
 
 @jax.jit
-def _rows_ahead(source: Any, key: Array, first: int) -> Array:
-    def rows(index: Array) -> Array:
-        episode = replace(source, pool=source.pool.numbered()).sample(task_keys(key, index)[0])
-        return jnp.concatenate([episode.support.x, episode.query.x])
-
-    return jax.vmap(rows)(first + jnp.arange(PREFETCHED_AT_ONCE))
+def _metrics_of_step(trainer: Trainer, progress: Progress) -> Metrics:
+    _, gradient = trainer.objective(progress, trainer.stand_ins())
+    return trainer.logged(gradient(progress.learned)[1])
 
 
-def _logged(metrics: Metrics) -> Metrics:
-    """Whole numbers, such as a label, are for a task source that learns. Their mean says nothing."""
-    return {name: values for name, values in metrics.items() if not jnp.issubdtype(values.dtype, jnp.integer)}
+def _steps(trainer: Trainer, start: Progress, frozen: Tree, totals: Metrics, until: int, block: Tree) -> Tree:
+    def step(loop: Tree) -> Tree:
+        old, totals, _ = loop
+        episodes = jax.tree.map(lambda a: a[old.step - start.step], block)
+        new, info = trainer.step(old._replace(frozen=frozen), episodes)
+        outcome = jnp.stack([_finite(info.metrics["loss"]), _finite(info.grads), _finite((new.learned, new.state))])
+        # Padding may hold anything, so the data is only blamed when something else has gone wrong.
+        finite = jnp.append(outcome.all() | _finite(info.episodes), outcome)
+        stepped = new._replace(frozen=None), optax.tree.add(totals, info.metrics)
+        return *optax.tree.where(outcome.all(), stepped, (old, totals)), finite
+
+    return lax.while_loop(
+        lambda loop: (loop[0].step < until) & loop[2].all(), step, (start, totals, jnp.ones(len(CAUSES), bool))
+    )
 
 
 def _finite(tree: Tree) -> Array:

@@ -1,12 +1,13 @@
-"""The training loop. It is a convenience: `meta_grad` and an optimizer are all that it rests on."""
+"""The training loop. It is a convenience: a trainer's `init` and `step` are all that it rests on."""
 
 import math
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -15,15 +16,20 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
-from metajax.core.errors import DivergenceError, require_at_least
-from metajax.core.sources import as_pytree, episode_shapes
-from metajax.core.types import Learner, Tasks, Tree
+from metajax.core import adapters
+from metajax.core.errors import DivergenceError, InputError, require_at_least
+from metajax.core.learner import Learner
+from metajax.core.sources import Source, Tasks, as_source, episode_shapes
+from metajax.core.types import Tree
 from metajax.training import hosts
+from metajax.training.callbacks import Callback
 from metajax.training.devices import Devices
-from metajax.training.evaluate import evaluator
+from metajax.training.evaluate import Evaluator
+from metajax.training.feed import Feed
 from metajax.training.folder import Line, RunFolder
 from metajax.training.journal import Journal
-from metajax.training.step import Progress, Stepper
+from metajax.training.step import Stepper
+from metajax.training.trainer import Progress, trainer
 
 CALL_SECONDS = 1.5  # of one compiled call: long enough to reuse its working memory, short enough to answer Ctrl-C
 
@@ -53,6 +59,7 @@ def train(
     validation_episodes: int = 500,
     validate_every: int = 500,
     log_every: int = 50,
+    callbacks: Sequence[Callback] = (),
     folder: str | PathLike[str] | None = None,
     settings: dict[str, Any] | None = None,
     max_minutes: float | None = None,
@@ -66,8 +73,10 @@ def train(
     `DivergenceError`, after the last good step is saved.
 
     Args:
+        tasks: a source of episodes, or any iterable of them.
         params: start from these, rather than from `learner.init`.
         validation: tasks on which the best step is chosen, always with the same episodes.
+        callbacks: functions of an `Event`, called for each line of the log; see `metajax.callbacks`.
         folder: where to keep checkpoints and logs. A run that is already there is resumed.
         settings: JSON values to record in the folder, which must be the same on resuming.
         max_minutes: stop, resumably, this long after the call.
@@ -76,49 +85,84 @@ def train(
     """
     deadline = time.monotonic() + 60 * (math.inf if max_minutes is None else max_minutes)
     require_at_least(0, steps=steps)
-    require_at_least(1, tasks_per_step=tasks_per_step, validate_every=validate_every, log_every=log_every)
+    require_at_least(1, validate_every=validate_every, log_every=log_every)
     key = jax.random.key(0) if key is None else key
-    init_key, step_key, validation_key = jax.random.split(key, 3)
+    training = trainer(learner, tasks, optimizer, tasks_per_step, devices=devices, micro_batch=micro_batch)
     validate = None
     if validation is not None:
-        validate = evaluator(learner, validation, validation_episodes, validation_key, devices, micro_batch)
-    run_folder = RunFolder(folder) if folder is not None and hosts.is_first() else None
-    journal = Journal(run_folder, validate, log_every, validate_every)
-    stepper = Stepper(learner, tasks, optimizer, tasks_per_step, step_key, devices, micro_batch)
+        validation = as_source(validation)
+        validation_key = jax.random.split(key, 3)[2]
+        validate = Evaluator(learner, validation, validation_episodes, validation_key, devices, micro_batch).held()
     settings = {
         **(settings or {}),
         "tasks_per_step": tasks_per_step,
         "key": jax.random.key_data(key).tolist(),
         "log_every": log_every,
-        "training_data": _describe(tasks),
-        "validation_data": validation and [*_describe(validation), validation_episodes, validate_every],
+        "training_data": _describe(training.source),
+        "validation_data": None
+        if validation is None
+        else [*_describe(validation), validation_episodes, validate_every],
     }
+    stepper = Stepper(training)
+    progress, totals = stepper.start(key, params)
+    if validate:
+        validate.require_direction(progress.params, progress.state)
+    run_folder = RunFolder(folder) if folder is not None and hosts.is_first() else None
+    journal = Journal(run_folder, validate, log_every, validate_every, callbacks)
 
-    with journal.opened(stepper.start(init_key, params), settings, steps) as progress, _held_signals() as caught:
-        step, stride, failure, uninterrupted, in_time = int(progress.step), 1, None, 1, 1
-        with _bar(step, steps, progress_bar) as bar:
-            while step < steps and uninterrupted and in_time and not failure:
-                began, until = time.monotonic(), min(step + stride, journal.next_entry(step), steps)
-                progress, failure = stepper.advance(stepper.layout.replicate(progress), until)
+    with journal.opened(progress, totals, settings, steps) as progress, _held_signals() as caught, ExitStack() as stack:
+        step, stream = int(progress.step), training.source.stream
+        feed = stream and stack.enter_context(Feed(stream, tasks_per_step, step, steps).running())
+        bar = stack.enter_context(_bar(step, steps, progress_bar))
+        failure: Exception | None = None
+        stride, uninterrupted, going = 1, 1, 1
+        while step < steps and uninterrupted and going and not failure:
+            began, until = time.monotonic(), min(step + stride, journal.next_entry(step), steps)
+            block, ended = None, False
+            if feed:
+                wanted = min(until - step, feed.block_steps)
+                block, count = feed.take(wanted)
+                until, ended = step + count, count < wanted
+            if until > step:
+                progress, journal.totals, failure = stepper.advance(progress, journal.totals, until, block)
                 stride = max(1, min(steps, int(CALL_SECONDS * (until - step) / (time.monotonic() - began))))
                 bar.update(int(progress.step) - step)
                 step = int(progress.step)
-                try:
-                    progress = progress if failure else journal.record(progress)
-                except DivergenceError as error:
-                    failure = DivergenceError(f"Validation failed at step {step}. {error}")
+                failure = failure or _recorded(journal, progress)
                 bar.set_postfix(_latest(journal.history), refresh=False)
-                stride, uninterrupted, in_time = hosts.least(stride, not caught, time.monotonic() < deadline)
+            if ended:
+                failure = failure or feed.error or _ran_out(step, steps, tasks_per_step)
+            in_time = time.monotonic() < deadline
+            stride, uninterrupted, going = hosts.least(stride, not caught, in_time and not (ended or journal.stopped))
         best = journal.close(progress, validate=bool(uninterrupted and not failure))
     if failure:
         raise failure
-    params, state = jax.tree.map(jax.numpy.asarray, jax.device_get((best.params, best.state)))
+    weights = adapters.fill(best.params, progress.frozen), best.state
+    params, state = jax.tree.map(jax.numpy.asarray, jax.device_get(weights))
     return Run(params, state, step, int(best.step), journal.history, journal.seconds, progress)
 
 
-def _describe(tasks: Tasks) -> list[Any]:
-    shapes = [list(leaf.shape) for leaf in jax.tree.leaves(episode_shapes(as_pytree(tasks)))]
-    return [getattr(tasks, "fingerprint", None), shapes]
+def _recorded(journal: Journal, progress: Progress) -> Exception | None:
+    """What went wrong in validation or in a callback, to be raised once the run has been saved."""
+    try:
+        journal.record(progress)
+    except DivergenceError as error:
+        return DivergenceError(f"Validation failed at step {int(progress.step)}. {error}")
+    except Exception as error:
+        return error
+    return None
+
+
+def _ran_out(step: int, steps: int, tasks_per_step: int) -> InputError | None:
+    if step == 0:
+        return InputError(f"The iterable has fewer episodes than the {tasks_per_step} of one step.")
+    warnings.warn(f"The episodes ran out after {step} of {steps} steps, so training has stopped there.", stacklevel=3)
+    return None
+
+
+def _describe(source: Source) -> list[Any]:
+    shapes = [list(leaf.shape) for leaf in jax.tree.leaves(episode_shapes(source))]
+    return [source.fingerprint, shapes]
 
 
 def _bar(step: int, steps: int, shown: bool | None) -> tqdm:

@@ -10,8 +10,10 @@ from jax import Array
 
 from metajax.core.batches import real_rows
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.sources import as_pytree
-from metajax.core.types import Batch, Learner, Tasks, Tree
+from metajax.core.learner import Learner
+from metajax.core.sources import Tasks, as_source
+from metajax.core.types import Batch, Tree
+from metajax.methods.metric.metric_based import MetricLearner
 
 
 class Verifier(NamedTuple):
@@ -37,23 +39,15 @@ def verifier(
     """The similarity of a Siamese or Prototypical learner, with the threshold that is best on `validation`."""
     require_at_least(1, episodes=episodes)
     key = jax.random.key(0) if key is None else key
-    if learner.shortcut and not learner.shortcut.holds_for(learner):
-        raise InputError("This learner no longer compares plain embeddings. Pass the metric learner that it wraps.")
+    if not (isinstance(learner, MetricLearner) and learner.is_plain):
+        raise InputError("This learner does not compare plain embeddings. Pass a metric learner as it was made.")
+    head = learner.head_alone()
 
     def embed(x: Tree) -> Array:
-        z = learner.embed and learner.embed(params, x, state)
-        if z is None:
-            raise InputError(
-                "A pair has no support set to adapt or normalise with. Train a metric learner with "
-                'norm="running", or without batch norm, and pass state=run.state.'
-            )
-        return z
+        return learner.embed(params, x, state)
 
     def compare(z: Array, other: Array) -> Array:
-        assert learner.shortcut
-        head, head_params, _ = learner.shortcut
-        fitted = head.adapt(head_params(params), Batch(z[None], jnp.ones((1, 1))), key)
-        return head.predict(fitted, other[None])[0, 0]
+        return head.predict(head.adapt(params, Batch(z[None], jnp.ones((1, 1))), key), other[None])[0, 0]
 
     @jax.jit
     def pairs(source: Tree, key: Array) -> tuple[Array, Array, Array]:
@@ -62,7 +56,7 @@ def verifier(
         real = real_rows(support)[:, None] & real_rows(query)
         return each_with_each(embed(support.x), embed(query.x)), support.y[:, None] == query.y, real
 
-    source = as_pytree(validation)
+    source = as_source(validation)
     scores, same, real = map(np.stack, zip(*(pairs(source, k) for k in jax.random.split(key, episodes)), strict=True))
     similarity = jax.jit(lambda x, other: jax.vmap(compare)(embed(x), embed(other)))
     return Verifier(similarity, *_best_threshold(scores[real], same[real]))

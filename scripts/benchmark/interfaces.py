@@ -102,22 +102,22 @@ def one_method(name):
     import jax
 
     import metajax as mj
-    from metajax.training.evaluate import evaluator
-    from metajax.training.meta_grad import given
+    from metajax.core.learner import given
+    from metajax.training.evaluate import Evaluator
     from metajax.training.step import Stepper
 
     mj.use_all_cores()
     key, settings = jax.random.key(0), mj.recipes.resolve(name, "omniglot")
     settings.pop("pretrained", None)  # random weights take as long
     setup = mj.recipes.setup(settings)
-    stepper = Stepper(setup.learner, setup.tasks, setup.optimizer, setup.tasks_per_step, key)
-    progress, _ = stepper.advance(stepper.start(key), 1)
+    stepper = Stepper(mj.trainer(setup.learner, setup.tasks, setup.optimizer, setup.tasks_per_step))
+    progress, totals, _ = stepper.advance(*stepper.start(key), 1)
     (params, state), episode = jax.device_get((progress.params, progress.state)), setup.validation.sample(key)
-    score = evaluator(setup.learner, setup.validation, 20, key)
+    score = Evaluator(setup.learner, setup.validation, 20, key)
     adapt = jax.jit(lambda params, state: setup.learner.adapt(params, episode.support, key, **given(state=state)))
     adapted, predict = adapt(params, state), jax.jit(setup.learner.predict)
     calls = {
-        "training step": (lambda: stepper.advance(progress, 3), 2),
+        "training step": (lambda: stepper.advance(progress, totals, 3), 2),
         "test episode": (lambda: score(params, state), 20),
         "adapt": (lambda: jax.block_until_ready(adapt(params, state)), 1),
         "predict": (lambda: jax.block_until_ready(predict(adapted, episode.query.x)), 1),
@@ -135,7 +135,7 @@ def growth():
     import metajax as mj
     from metajax.data.benchmarks.official import Record
     from metajax.data.cache import decoded
-    from metajax.training.evaluate import evaluator
+    from metajax.training.evaluate import Evaluator
     from metajax.training.folder import RunFolder
 
     mj.use_all_cores()
@@ -162,7 +162,7 @@ def growth():
         tasks = mj.data.episodes(classes(), 7, 2, 3)
         params = jax.jit(learner.init)(key, episode := tasks.sample(key))
         state = learner.init_state and jax.jit(learner.init_state)(params, episode)
-        score = evaluator(learner, tasks, episodes, key)
+        score = Evaluator(learner, tasks, episodes, key)
         return lambda: score(params, state)
 
     def preparing(count):

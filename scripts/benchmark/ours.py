@@ -46,7 +46,7 @@ def learner_for(w):
 def convolutional(w):
     def batch(seed, each):
         x = jax.random.normal(jax.random.key(seed), (w.tasks, w.ways * each, w.size, w.size, w.channels))
-        return mj.Batch(x, jnp.tile(jnp.arange(w.ways), (w.tasks, each)))
+        return mj.Batch(x, jnp.tile(jnp.arange(w.ways), (w.tasks, each)), ways=w.ways)
 
     learner, key = learner_for(w), jax.random.key(0)
     episodes = mj.Episode(batch(1, w.shots), batch(2, w.queries))

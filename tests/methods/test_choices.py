@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import metajax as mj
 from metajax.core.tracing import primitives
@@ -28,22 +29,71 @@ GRADIENTS = {
     "checkpointed": mj.gradients.unrolled(checkpoint=True),
     "truncated": mj.gradients.truncated(1),
     "first-order": mj.gradients.first_order(),
-    "implicit": mj.gradients.implicit(),
+    "implicit": mj.gradients.implicit(2.0, solver_steps=40),
     "reptile": mj.gradients.reptile(),
 }
 
 
 @pytest.mark.parametrize(("part", "rule", "gradient"), list(itertools.product(PARTS, RULES, GRADIENTS)))
-def test_every_combination_works_or_is_refused(part, rule, gradient):
+def test_every_combination_equals_a_hand_written_loop_or_is_refused(part, rule, gradient, float64):
     options = {"inner": RULES[rule], "steps": 2, "adapt": PARTS[part], "gradient": GRADIENTS[gradient]}
     if gradient in ("implicit", "reptile") and "rates" in rule:
         with pytest.raises(mj.InputError, match="learned rule"):
             mj.maml(smooth_net(), **options)
         return
     learner, episode = mj.maml(smooth_net(), **options), random_episode()
-    grads = meta_gradient(learner, learner.init(KEY, episode), episode)
-    assert 0 < optax.tree.norm(grads) < 1e3
-    assert "rates" not in rule or optax.tree.norm(grads["rule"]) > 0
+    params = optax.tree.cast(learner.init(KEY, episode), jnp.float64)
+    params = optax.tree.add_scale(params, 0.05, optax.tree.random_like(KEY, params))  # no factor is zero
+    assert_close(meta_gradient(learner, params, episode), by_hand(part, rule, gradient, params, episode), 1e-5, 1e-8)
+
+
+def by_hand(part, rule, gradient, params, episode):
+    """The meta-gradient of two steps, in plain Flax and optax."""
+    layers = {"all": ("dense0", "head"), "head": ("head",), "pattern": ("dense0",)}.get(part)
+    proximal = 2.0 * (gradient == "implicit")
+    params = params if "weights" in params else {"weights": params}
+
+    def start(params):
+        return params["adapters"] if layers is None else {name: params["weights"][name] for name in layers}
+
+    def loss(fast, params, batch):
+        weights = {**params["weights"], **fast}
+        if layers is None:
+            changes = {name: layer["kernel"]["a"] @ layer["kernel"]["b"] for name, layer in fast.items()}
+            weights = {name: {**w, "kernel": w["kernel"] + changes[name]} for name, w in params["weights"].items()}
+        logits = smooth_net().apply({"params": weights}, batch.x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y).mean()
+
+    def end(params):
+        fast, opt_state = start(params), RULES["adam"].init(start(params))
+        for step in range(2):
+            grads = jax.grad(loss)(fast, params, episode.support)
+            grads = optax.tree.add_scale(grads, proximal, optax.tree.sub(fast, start(params)))
+            if gradient == "first-order" or (gradient == "truncated" and step == 0):
+                grads = jax.lax.stop_gradient(grads)
+            if rule == "adam":
+                updates, opt_state = RULES["adam"].update(grads, opt_state)
+            else:
+                rates = {name: params["rule"][name] for name in fast}
+                updates = jax.tree.map(lambda r, g, t=step: -(r[t] if rule == "layer rates" else r) * g, rates, grads)
+            fast = optax.apply_updates(fast, updates)
+        return fast
+
+    def surrogate(params):
+        if gradient not in ("implicit", "reptile"):
+            return loss(end(params), params, episode.query)
+        solved, fixed = jax.lax.stop_gradient((end(params), params))
+        if gradient == "reptile":
+            return optax.tree.vdot(optax.tree.sub(start(fixed), solved), start(params))
+        flat, unravel = ravel_pytree(solved)
+        hessian = jax.hessian(lambda flat: loss(unravel(flat), fixed, episode.support))(flat)
+        slope = jax.grad(lambda flat: loss(unravel(flat), fixed, episode.query))(flat)
+        weight = unravel(jnp.linalg.solve(jnp.eye(len(flat)) + hessian / proximal, slope))
+        moved = optax.tree.add_scale(start(params), -1 / proximal, jax.grad(loss)(solved, params, episode.support))
+        return loss(solved, params, episode.query) + optax.tree.vdot(weight, moved)
+
+    grads = jax.jit(jax.grad(surrogate))(params)
+    return grads if len(grads) > 1 else grads["weights"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +182,10 @@ def test_soft_labels_and_any_loss_agree_with_the_defaults():
         (lambda e: e._replace(query=e.query._replace(y=e.query.y[:2])), "one row per example"),
         (lambda e: e._replace(query=e.query._replace(x=e.query.x[:, :2])), "queries have shape"),
         (lambda e: e._replace(support=e.support._replace(y=e.support.y * 1.0)), "whole-number labels"),
-        (lambda e: e._replace(classes=jnp.arange(5)), "5 ways, but the model has 3 outputs"),
+        (lambda e: random_episode(ways=5), "5 ways, but the model has 3 outputs"),
+        (lambda e: e._replace(classes=jnp.arange(5)), "one id for each way"),
+        (lambda e: e._replace(query=e.query._replace(mask=jnp.ones((6, 2), bool))), "A mask has a flag"),
+        (lambda e: tuple(e), "takes a metajax.Episode"),
     ],
 )
 def test_mismatched_shapes_are_named(change, message):

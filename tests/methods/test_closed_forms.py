@@ -91,12 +91,10 @@ def test_reptile_carries_adam_only_when_asked():
 
 
 def test_reptiles_outer_schedule_reaches_both_ends():
-    class OneTask:
-        def sample(self, key):
-            return linear_episode()
-
     learner, outer = mj.reptile(LINEAR, MSE, SGD, 3), optax.sgd(optax.linear_schedule(1.0, 0.0, 2))
-    one, two, three = (mj.train(learner, OneTask(), outer, n, 1, params=THETA, devices=1).params for n in (1, 2, 3))
+    one, two, three = (
+        mj.train(learner, [linear_episode()], outer, n, 1, params=THETA, devices=1).params for n in (1, 2, 3)
+    )
     assert_exact(one, descend(linear_episode(), 3))
     assert distance(one, two) > 1e-3
     assert_exact(three, two)

@@ -147,7 +147,15 @@ def test_evaluation_embeds_each_image_once_where_that_gives_the_same_answer(norm
     seen.clear()
     score = mj.evaluate(learner, params, tasks, 50, state=state, devices=1, micro_batch=1)
     assert sum(seen) == (24 * 4 if once else 50 * 12)
-    slow = mj.evaluate(learner._replace(embed=None), params, tasks, 50, state=state, devices=1, micro_batch=1)
+    slow = mj.evaluate(
+        mj.Learner(adapt=learner.adapt, predict=learner.predict),
+        params,
+        tasks,
+        50,
+        state=state,
+        devices=1,
+        micro_batch=1,
+    )
     assert distance(score.values, slow.values) == 0
 
 
@@ -178,5 +186,5 @@ def test_the_default_for_photographs_starts_near_chance(method):
 def test_a_verifier_does_not_pass_over_a_replaced_function():
     learner, tasks = mj.protonet(mj.PIXELS), mj.data.episodes(blobs().val)
     for changed in (learner._replace(predict=lambda *_: 0), mj.augment.enlarged(learner, lambda key, x: x)):
-        with pytest.raises(mj.InputError, match="no longer compares plain embeddings"):
+        with pytest.raises(mj.InputError, match="does not compare plain embeddings"):
             mj.verifier(changed, learner.init(KEY, EPISODE), tasks)

@@ -10,7 +10,7 @@ TASKS = mj.data.episodes(blobs().test, ways=3, shots=2, queries=3)
 
 
 def answering(predict):
-    return mj.Learner(None, lambda params, support, key: support, predict, None)
+    return mj.Learner(adapt=lambda params, support, key: support, predict=predict)
 
 
 def test_episode_i_depends_only_on_the_key_and_i():
@@ -49,14 +49,16 @@ def test_a_replaced_function_is_the_one_that_is_scored(replaced):
     assert_close(mj.evaluate(learner, params, TASKS, 50).values, np.full(50, 1 / 3))
 
 
-def test_a_change_that_suits_embeddings_keeps_the_shortcut():
-    def reporting_width(learner):
-        return learner._replace(score=lambda outputs, query: {"width": jnp.float32(query.x.shape[1])})
-
+def test_the_head_alone_scores_embedded_tasks_as_the_learner_scores_the_examples():
     learner = mj.protonet(smooth_net(None), ways=3)
     params = learner.init(KEY, TASKS.sample(KEY))
-    assert mj.evaluate(reporting_width(learner), params, TASKS, 50).mean == 6
-    assert mj.evaluate(learner.changed(reporting_width), params, TASKS, 50).mean == 16
+    embedded = mj.embedded_tasks(learner, params, TASKS)
+    x = TASKS.sample(KEY).query.x
+    assert_close(embedded.sample(KEY).query.x, smooth_net(None).apply({"params": params["embedding"]}, x))
+    slow = mj.evaluate(mj.Learner(adapt=learner.adapt, predict=learner.predict), params, TASKS, 50)
+    assert_close(mj.evaluate(learner.head_alone(), params, embedded, 50).minus(slow).values, np.zeros(50))
+    width = learner._replace(score=lambda outputs, query: {"width": jnp.float32(query.x.shape[1])})
+    assert mj.evaluate(width, params, TASKS, 50).mean == 6  # it reads the examples, so it is given them
 
 
 def test_nan_is_an_error_and_missing_state_too():

@@ -19,7 +19,7 @@ def adapts_to_its_task(params, task, key, state, carry):
 
 @given(st.integers(1, 9), st.integers(1, jax.device_count()), st.none() | st.integers(1, 4))
 def test_any_layout_gives_the_closed_form(count, devices, micro_batch):
-    learner, tasks = mj.Learner(None, None, None, adapts_to_its_task), np.arange(count, dtype="float32")
+    learner, tasks = mj.Learner(loss=adapts_to_its_task), np.arange(count, dtype="float32")
     gradient = mj.meta_grad(learner, devices=devices, micro_batch=micro_batch, per_task=True)
     grads, aux = gradient(1.0, tasks, KEY, {"count": 2**24}, 10 * tasks)
     assert_close((grads, aux.metrics["adapted"]), ((1 + tasks.mean()) / 2, (1 + tasks) / 2))
@@ -40,7 +40,7 @@ def test_convolutions_agree_across_layouts(layout):
 
 
 def test_mistakes_are_named():
-    learner = mj.Learner(None, None, None, adapts_to_its_task)
+    learner = mj.Learner(loss=adapts_to_its_task)
     with pytest.raises(mj.InputError, match="leading task axis"):
         mj.meta_grad(learner)(1.0, (jnp.ones(2), jnp.ones(3)), KEY)
     with pytest.raises(mj.InputError, match="99 devices"):

@@ -45,7 +45,8 @@ def test_a_paused_run_equals_an_unbroken_one(tmp_path, capsys):
     setup.train(steps=7, log_every=3, folder=tmp_path)
     resumed = setup.train(log_every=3, folder=tmp_path)
     assert "resuming from step 7" in capsys.readouterr().err
-    assert_identical((resumed.last, resumed.params, resumed.state), (unbroken.last, unbroken.params, unbroken.state))
+    assert resumed.last.key == unbroken.last.key
+    assert_identical(*((run.last._replace(key=None), run.params, run.state) for run in (resumed, unbroken)))
     assert without_times(RunFolder(tmp_path).history()) == without_times(unbroken.history)
     assert (tmp_path / "curves.png").stat().st_size > 1000
     assert any((tmp_path / "tensorboard").iterdir())
@@ -82,7 +83,7 @@ def test_divergence_names_its_cause_and_keeps_the_last_good_step(tmp_path, loss,
 
 def test_nan_in_the_data_is_blamed_on_the_data():
     batch = mj.Batch(jnp.full((2, 1), jnp.nan), jnp.ones((2, 1)))
-    tasks = SimpleNamespace(sample=lambda key: mj.Episode(batch, batch))
+    tasks = [mj.Episode(batch, batch)]
     with pytest.raises(mj.DivergenceError, match="Check the data"):
         mj.train(mj.maml(mj.models.MLP(), mj.losses.mse), tasks, COUNTING, 1, devices=1)
 
@@ -170,5 +171,5 @@ def test_training_is_the_five_line_loop():
     gradient = jax.jit(jax.grad(learner.loss, has_aux=True))
     for _ in range(3):
         params = optax.tree.add_scale(params, -0.01, gradient(params, episode, KEY)[0])
-    tasks = SimpleNamespace(sample=lambda key: episode)
+    tasks = [episode]
     assert_close(mj.train(learner, tasks, optax.sgd(0.01), 3, 5, params=start).params, params)

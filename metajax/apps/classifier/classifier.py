@@ -17,7 +17,7 @@ from metajax.core import storage
 from metajax.core.errors import DivergenceError, InputError
 from metajax.core.types import Batch, Tree
 from metajax.data.inputs import folders, tables
-from metajax.methods.metric.metric_based import unit
+from metajax.methods.metric.heads import unit
 from metajax.runs.trained import Trained, restored
 from metajax.training.evaluate import predictor
 
@@ -109,7 +109,10 @@ class Classifier:
         count = min(len(rows), HELD_OUT_OF_A_RUN if self.run else HELD_OUT)
         rows = rows[np.linspace(0, len(rows) - 1, count, dtype=int)]
         adapt, predict = self._compiled
-        right = [predict(adapt(Batch(x, y, groups != groups[i])), x[i : i + 1]).argmax() == y[i] for i in rows]
+        right = [
+            predict(adapt(self._support._replace(mask=groups != groups[i])), x[i : i + 1]).argmax() == y[i]
+            for i in rows
+        ]
         return {"accuracy": float(np.mean(right)), "examples": len(rows)}
 
     def nearest(self, encoded: Encoded, count: int) -> np.ndarray:
@@ -139,7 +142,7 @@ class Classifier:
 
     @property
     def _support(self) -> Batch:
-        return Batch(self.examples.x, self.examples.y)
+        return Batch(self.examples.x, self.examples.y, ways=len(self.names))
 
     @cached_property
     def _compiled(self) -> tuple[Callable[[Batch], Tree], Callable[[Tree, Any], Array]]:

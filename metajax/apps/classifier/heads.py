@@ -9,10 +9,12 @@ from jax import Array
 
 from metajax.core import losses
 from metajax.core.errors import InputError
-from metajax.core.types import Batch, Learner, Tree
+from metajax.core.learner import Learner
+from metajax.core.types import Batch, Tree
 from metajax.data.classes import Classes
 from metajax.data.samplers.sampling import episodes
-from metajax.methods.metric.metric_based import PIXELS, Head, label_matrix, metric_based, squared_distances, unit
+from metajax.methods.metric.heads import Head, exact_product, label_matrix, squared_distances, unit
+from metajax.methods.metric.metric_based import PIXELS, metric_based
 from metajax.methods.metric.protonet import prototypes
 
 KEPT = 0.95  # the share of known classes' examples that pass the threshold
@@ -38,6 +40,7 @@ def cosine_head(temperature: float, ways: int | None = None) -> Learner:
     head = Head(
         fit=lambda _, z, labels: unit(prototypes(unit(z), labels)),
         logits=lambda _, centres, queries: unit(queries) @ centres.T / temperature,
+        transductive=False,
     )
     return metric_based(PIXELS, head, ways=ways)
 
@@ -58,13 +61,13 @@ def gaussian_head(ways: int | None = None) -> Learner:
         whitened = (jax.scipy.linalg.solve_triangular(root, z.T, lower=True).T for z in (queries, centres))
         return -squared_distances(*whitened) / 2
 
-    return metric_based(PIXELS, Head(fit, logits), ways=ways)
+    return metric_based(PIXELS, Head(fit, logits, transductive=False), ways=ways)
 
 
 def familiarity(support: Batch, x: Tree, ways: int) -> Array:
     """Each embedding's mean cosine to the examples of its nearest class. Their number does not bias it."""
     labels = label_matrix(support, ways)
-    return losses.hide_absent(unit(x) @ prototypes(unit(support.x), labels).T, labels.any(0)).max(1)
+    return losses.hide_absent(exact_product(unit(x), prototypes(unit(support.x), labels).T), labels.any(0)).max(1)
 
 
 def calibrate(validation: Classes, count: int = 500) -> Calibration:

@@ -30,7 +30,9 @@ class DrawingClassifier:
         def learned(examples: tuple[Drawing, ...]) -> Tree:
             examples += ((),) * (self.slots - len(examples))
             x = np.stack([rendered(example, self.shape) for example in examples])
-            return adapt(Batch(x, np.arange(self.slots), np.array([bool(example) for example in examples])))
+            return adapt(
+                Batch(x, np.arange(self.slots), np.array([bool(example) for example in examples]), ways=self.slots)
+            )
 
         self._learned, self._predict = learned, predict
         self.answer({"examples": [[[[0, 0], [1, 1]]], [[[0, 1], [1, 0]]]], "query": [[[0, 0]]]})  # compiles

@@ -10,8 +10,9 @@ from jax import Array
 
 from metajax.core import batches
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.sources import as_pytree
-from metajax.core.types import Batch, Episode, Learner, Tasks, Tree
+from metajax.core.learner import Learner
+from metajax.core.sources import STATIC, Tasks, Wrapper, as_source, pytree
+from metajax.core.types import Batch, Episode, Tree
 
 Transform = Callable[[Array, Array], Array]  # (key, one example) -> another of its class, shape and type
 MOST_COPIES = 4_096
@@ -42,11 +43,11 @@ def enlarged(learner: Learner, transform: Transform, copies: int = 8) -> Learner
         raise InputError("This learner scores itself without `adapt`, so it has no support set to enlarge.")
 
     def enlarge(support: Batch, key: Array) -> Batch:
-        x, y, mask = batches.checked(support)
+        x, y, mask = support = batches.checked(support)
         x = batches.as_inputs(x)
-        more = variants(transform, jax.random.fold_in(key, 1), x, copies, mask)
+        more = variants(transform, jax.random.fold_in(key, 1), x, copies, batches.row_mask(support))
         y, mask = jax.tree.map(lambda a: jnp.concatenate([jnp.asarray(a)] * (1 + copies)), (y, mask))
-        return Batch(jnp.concatenate([x, *more]), y, mask)
+        return support._replace(x=jnp.concatenate([x, *more]), y=y, mask=mask)
 
     def adapt(params: Tree, support: Batch, key: Array, **state: Tree) -> Tree:
         return learner.adapt(params, enlarge(support, key), key, **state)
@@ -60,48 +61,23 @@ def enlarged(learner: Learner, transform: Transform, copies: int = 8) -> Learner
 
 def tasks(source: Tasks, transform: Transform) -> Tasks:
     """The source's own episodes, key for key, with each support and query example transformed afresh."""
-    kind = _AugmentedList if hasattr(source, "episode") else _Augmented
-    return kind(as_pytree(source), transform)
+    return _Augmented(as_source(source), transform)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
-class _Augmented:
-    source: Any
-    transform: Transform = field(metadata={"static": True})
+class _Augmented(Wrapper):
+    change: Transform = field(metadata=STATIC)
 
-    @property
-    def fingerprint(self) -> str:
-        return f"{getattr(self.source, 'fingerprint', None)}, augmented"
+    fingerprint = property(lambda self: f"{self.source.fingerprint}, augmented")
 
-    def __getattr__(self, name: str) -> Any:
-        """A source that learns keeps doing so. Nothing else is shown, least of all the plain examples."""
-        if name in ("init_state", "update", "watch"):
-            return getattr(self.source, name)
-        raise AttributeError(name)
-
-    def sample(self, key: Array, *state: Tree) -> Episode:
-        return self._transformed(self.source.sample(key, *state), key)
-
-    def _transformed(self, episode: Episode, key: Array) -> Episode:
+    def transform(self, episode: Episode, key: Array) -> Episode:
         def changed(batch: Batch, side: int) -> Batch:
             # Far from the few keys that the source itself splits off.
             side_key = jax.random.fold_in(key, 2**31 - side)
-            return batch._replace(x=variants(self.transform, side_key, batch.x, 1, batch.mask)[0])
+            return batch._replace(x=variants(self.change, side_key, batch.x, 1, batches.row_mask(batch))[0])
 
         return episode._replace(support=changed(episode.support, 1), query=changed(episode.query, 2))
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class _AugmentedList(_Augmented):
-    """Listed episodes stay listed, so `evaluate` still scores each once, in order."""
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def episode(self, index: Array | int) -> Episode:
-        return self._transformed(self.source.episode(index), jax.random.key(index))
 
 
 def _check_copies(copies: int) -> None:

@@ -13,7 +13,8 @@ from jax import Array
 from metajax import models
 from metajax.core import batches
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.types import Aux, Episode, Tasks, Tree
+from metajax.core.sources import Tasks, as_source, episode_shapes
+from metajax.core.types import Aux, Episode, Tree
 from metajax.data.augment.apply import Transform
 from metajax.data.augment.generator import Generator, pairs
 from metajax.models.network import as_network
@@ -27,7 +28,8 @@ def delta_encoder(donors: Tasks, *, code: int = 16, hidden: int = 256, bank: int
         code: the width of δ.
     """
     require_at_least(1, code=code, hidden=hidden, bank=bank)
-    shape = jax.eval_shape(donors.sample, jax.random.key(0)).support.x.shape[1:]
+    donors = as_source(donors)
+    shape = episode_shapes(donors).support.x.shape[1:]
     if len(shape) != 1:
         raise InputError(f"The Delta-encoder takes vectors of features, not examples of shape {shape}. Embed them.")
     encoder, decoder = (as_network(models.MLP(width, (hidden,), jax.nn.leaky_relu)) for width in (code, *shape))

@@ -8,14 +8,15 @@ from jax import Array
 
 from metajax.core.batches import real_rows
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.types import Aux, Episode, Learner, Metrics, Tree
-from metajax.data.samplers.pool import STATIC
+from metajax.core.learner import Learner, given
+from metajax.core.sources import STATIC, Source, pytree
+from metajax.core.types import Aux, Episode, Metrics, Tree
 from metajax.data.samplers.sampling import ClassEpisodes
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
-class HardTasks:
+class HardTasks(Source):
     """What `hard_tasks` returns. Its state holds the step, and a ring of the latest failures."""
 
     tasks: ClassEpisodes
@@ -24,8 +25,14 @@ class HardTasks:
     memory: int = field(metadata=STATIC)
     same_examples: bool = field(metadata=STATIC)
 
+    watched = ("worst_label",)
+
     @property
-    def fingerprint(self) -> str:
+    def origin(self) -> str:  # type: ignore[override]
+        return self.tasks.origin
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
         return f"{self.tasks.fingerprint} hard {self.ordinary_steps, self.hard_steps, self.memory, self.same_examples}"
 
     def init_state(self) -> Tree:
@@ -42,10 +49,10 @@ class HardTasks:
         class_key, episode_key = jax.random.split(key)
         pool, failed = self.tasks.pool, state["failures"]["class"]
         candidates = jnp.concatenate([failed, pool.choose(class_key, self.tasks.ways)[0]])
-        luck_key, order_key = jax.random.split(jax.random.fold_in(class_key, 1))
-        luck = jax.random.uniform(luck_key, candidates.shape).at[: self.memory].add(1)
-        outdone = (candidates[:, None] == candidates) & (luck[:, None] < luck)  # a class is drawn only once
-        slots = jax.lax.top_k(jnp.where(outdone.any(1) | (candidates < 0), -1, luck), self.tasks.ways)[1]
+        priority_key, order_key = jax.random.split(jax.random.fold_in(class_key, 1))
+        priority = jax.random.uniform(priority_key, candidates.shape).at[: self.memory].add(1)
+        outdone = (candidates[:, None] == candidates) & (priority[:, None] < priority)  # a class is drawn only once
+        slots = jax.lax.top_k(jnp.where(outdone.any(1) | (candidates < 0), -1, priority), self.tasks.ways)[1]
         hard = self._is_hard(state)
         slots = jnp.where(hard, jax.random.permutation(order_key, slots), self.memory + jnp.arange(len(slots)))
         episode = self.tasks.of_classes(candidates[slots], episode_key)
@@ -59,6 +66,9 @@ class HardTasks:
         support, query = map(recalled, episode[:2], state["failures"]["examples"])
         return Episode(support, query, episode.classes)
 
+    def episode(self, index: Array | int, key: Array) -> Episode:
+        return self.tasks.sample(key)
+
     def watch(self, learner: Learner) -> Learner:
         """The learner, also reporting the label whose queries it gets wrong most often."""
 
@@ -66,7 +76,8 @@ class HardTasks:
             value, aux = learner.loss(params, episode, key, **extras)
             state = {name: extras[name] for name in extras.keys() & {"state"}}
             adapted = learner.adapt(jax.lax.stop_gradient(params), episode.support, key, **state)
-            logits, query = learner.predict(adapted, episode.query.x), episode.query
+            query = episode.query
+            logits = learner.predict(adapted, query.x, **given(mask=query.mask if learner.transductive else None))
             members = jax.nn.one_hot(query.y, self.tasks.ways) * real_rows(query)[:, None]
             accuracy = (logits.argmax(1) == query.y) @ members / jnp.maximum(members.sum(0), 1)
             return value, aux._replace(metrics={**aux.metrics, "worst_label": accuracy.argmin()})

@@ -1,64 +1,48 @@
-"""Episodes that are given rather than drawn, such as Lake's 20 one-shot runs."""
+"""Episodes that are given rather than drawn."""
 
-import hashlib
-import io
-import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metajax.core.batches import as_inputs
-from metajax.core.types import Batch, Episode
-from metajax.data.benchmarks import official
-from metajax.data.benchmarks.archives import read_archive
-from metajax.data.inputs import images
-
-RUNS_SHA256 = "437c1eeab0af8484112e1b4cc0f3d541ec727f7c47b9b202da738af9dfd6c325"
+from metajax.core.batches import leading_size, size
+from metajax.core.errors import InputError
+from metajax.core.sources import Source, Stream, pytree, stacked
+from metajax.core.types import Batch, Episode, Tree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
-class Listed:
-    """Episodes stacked on a leading axis. `evaluate` scores each once, in order; `train` draws from them."""
+class Listed(Source):
+    """A list of episodes, or them stacked on a leading axis. `evaluate` scores each once; `train` draws from them."""
 
-    episodes: Episode
+    episodes: Tree
+
+    def __post_init__(self) -> None:
+        if type(self.episodes) is list:
+            object.__setattr__(self, "episodes", stacked(list(Stream(self.episodes).read())))
+
+    count = property(lambda self: leading_size(self.episodes, "Listed episodes are stacked along a leading axis."))
 
     def __len__(self) -> int:
-        return len(self.episodes.query.y)
+        return self.count
 
-    def episode(self, index: Array | int) -> Episode:
+    def episode(self, index: Array | int, key: Array | None = None) -> Tree:
         return jax.tree.map(lambda a: jnp.asarray(a)[index], self.episodes)
 
-    def sample(self, key: Array) -> Episode:
-        return self.episode(jax.random.randint(key, (), 0, len(self)))
+    def sample(self, key: Array, state: Tree = None) -> Tree:
+        return self.episode(jax.random.randint(key, (), 0, self.count))
 
 
-def lake_runs(size: int = 28) -> Listed:
-    """Lake et al. 2015: 20 episodes, each 20-way 1-shot within an evaluation alphabet. Ink is 1.
+def padded(episode: Episode, support: int, queries: int) -> Episode:
+    """An episode of NumPy arrays, filled up to that many rows. Episodes of different sizes can then be stacked."""
 
-    Score only models that were trained on `omniglot-lake`. The other splits train on these alphabets.
-    """
+    def filled_up(batch: Batch, rows: int) -> Batch:
+        if (spare := rows - size(batch)) < 0:
+            raise InputError(f"A batch of {size(batch)} examples cannot be padded to {rows}.")
+        batch = batch._replace(mask=np.ones(size(batch), bool)) if batch.mask is None else batch
+        return jax.tree.map(lambda a: np.pad(a, [(0, spare)] + [(0, 0)] * (np.ndim(a) - 1)), batch)
 
-    def parse(path: Path) -> list[Episode]:
-        if hashlib.sha256(path.read_bytes()).hexdigest() != RUNS_SHA256:
-            raise ValueError("its checksum is not the official one")
-        with zipfile.ZipFile(path) as archive:
-            return [run(archive, f"run{number:02}") for number in range(1, 21)]
-
-    def run(archive: zipfile.ZipFile, name: str) -> Episode:
-        pairs = [line.split() for line in archive.read(f"{name}/class_labels.txt").decode().splitlines()]
-        queries, answers = zip(*pairs, strict=True)
-        support = sorted(answers)
-
-        def batch(files: list[str], labels: list[int]) -> Batch:
-            ink = [255 - images.decode(io.BytesIO(archive.read(file)), file, grey=True) for file in files]
-            return Batch(as_inputs(np.stack([images.resize(image, size) for image in ink])), np.array(labels))
-
-        return Episode(batch(support, list(range(20))), batch(list(queries), list(map(support.index, answers))))
-
-    runs = read_archive(f"{official.OMNIGLOT_URL}/one-shot-classification/all_runs.zip", parse)
-    return Listed(jax.tree.map(lambda *leaves: np.stack(leaves), *runs))
+    return episode._replace(support=filled_up(episode.support, support), query=filled_up(episode.query, queries))

@@ -11,11 +11,12 @@ from jax import Array, lax
 
 from metajax.core.batches import as_inputs
 from metajax.core.errors import InputError
+from metajax.core.sources import STATIC, Source, task_keys
 from metajax.data import disk
 from metajax.data.classes import Classes
 from metajax.models.ops.conv import on_cpu
 
-STATIC = {"static": True}
+READ_AT_ONCE = 64  # episodes
 Families = Sequence[Sequence[str]]  # lists of class names; an episode stays within one
 
 
@@ -114,18 +115,43 @@ class Pool:
         places = jnp.arange(max(self.largest_class, most_shots, queries))
         inside = places < self.sizes(classes)[:, None]
         group = groups[self.starts[classes // self.rotations, None] + places]
-        query_luck, support_luck = jax.random.uniform(key, (2, *group.shape))
+        query_draws, support_draws = jax.random.uniform(key, (2, *group.shape))
 
-        def luckiest(luck: Array, allowed: Array, count: int) -> Drawn:
-            best, offsets = lax.top_k(jnp.where(allowed, luck, -1), count)
+        def highest(draws: Array, allowed: Array, count: int) -> Drawn:
+            best, offsets = lax.top_k(jnp.where(allowed, draws, -1), count)
             return Drawn(offsets, best >= 0)
 
         def outside(drawn: Drawn, used: Any) -> Array:
             taken = jnp.take_along_axis(group, drawn.offsets, 1)
             return inside & ~jnp.zeros(len(groups), bool).at[taken].max(drawn.real & used)[group]
 
-        support = luckiest(support_luck, outside(luckiest(query_luck, inside, 1), shots > 0), most_shots)
-        return support, luckiest(query_luck, outside(support, jnp.arange(most_shots) < shots), queries)
+        support = highest(support_draws, outside(highest(query_draws, inside, 1), shots > 0), most_shots)
+        query = highest(query_draws, outside(support, jnp.arange(most_shots) < shots), queries)
+        # Other classes' queries may have taken all the groups of this one, which then has nothing to learn from.
+        return support, Drawn(query.offsets, jnp.logical_and(query.real, jnp.any(support.real, 1, keepdims=True)))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class PoolSource(Source):
+    """A sampler that takes its examples from a pool, unchanged."""
+
+    pool: Pool
+    fingerprint: str = field(metadata=STATIC)
+    origin: str = field(metadata=STATIC)
+
+    def read_ahead(self, key: Array, tasks: range) -> None:
+        if self.pool.on_disk:
+            for first in tasks[::READ_AT_ONCE]:
+                self.pool.x.prefetch(np.asarray(_rows_ahead(self, key, first)))
+
+
+@jax.jit
+def _rows_ahead(source: PoolSource, key: Array, first: int) -> Array:
+    def rows(index: Array) -> Array:
+        episode = replace(source, pool=source.pool.numbered()).sample(task_keys(key, index)[0])
+        return jnp.concatenate([episode.support.x, episode.query.x])
+
+    return jax.vmap(rows)(first + jnp.arange(READ_AT_ONCE))
 
 
 def _family_table(classes: Classes, within: Families, ways: int) -> np.ndarray:

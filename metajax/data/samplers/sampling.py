@@ -6,23 +6,22 @@ import jax
 from jax import Array
 
 from metajax.core.errors import require_at_least
-from metajax.core.types import Batch, Episode
+from metajax.core.sources import STATIC, Wrapper, pytree
+from metajax.core.types import Batch, Episode, Tree
 from metajax.data.classes import Classes
-from metajax.data.samplers.pool import STATIC, Drawn, Families, Pool, require_examples
+from metajax.data.samplers.pool import Drawn, Families, Pool, PoolSource, require_examples
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
-class ClassEpisodes:
+class ClassEpisodes(PoolSource):
     """What `episodes` returns."""
 
-    pool: Pool
     ways: int = field(metadata=STATIC)
     shots: int = field(metadata=STATIC)
     queries: int = field(metadata=STATIC)
-    fingerprint: str = field(metadata=STATIC)
 
-    def sample(self, key: Array) -> Episode:
+    def sample(self, key: Array, state: Tree = None) -> Episode:
         class_key, episode_key = jax.random.split(key)
         return self.of_classes(self.pool.choose(class_key, self.ways)[0], episode_key)
 
@@ -34,7 +33,7 @@ class ClassEpisodes:
             order = jax.random.permutation(key, drawn.offsets.size)  # position must not reveal the label
             labels = order // drawn.offsets.shape[1]
             offsets, real = jax.tree.map(lambda a: a.ravel()[order], drawn)
-            return Batch(self.pool.examples(classes[labels], offsets), labels, real)
+            return Batch(self.pool.examples(classes[labels], offsets), labels, real, ways=self.ways)
 
         sides = self.pool.draw(example_key, classes, self.shots, self.shots, self.queries)
         support, query = map(batch, order_keys, sides)
@@ -56,22 +55,16 @@ def episodes(
     require_at_least(1, ways=ways, shots=shots, queries=queries)
     pool = Pool.of(classes, ways, within)
     require_examples(classes, shots, queries)
-    return ClassEpisodes(pool, ways, shots, queries, fingerprint(classes, within))
+    return ClassEpisodes(pool, *fingerprints(classes, within), ways, shots, queries)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
-class RegressionEpisodes:
+class RegressionEpisodes(Wrapper):
     """What `regression_episodes` returns."""
 
-    rows: ClassEpisodes
-
-    @property
-    def fingerprint(self) -> str:
-        return self.rows.fingerprint
-
-    def sample(self, key: Array) -> Episode:
-        return Episode(*(Batch(x[:, :-1], x[:, -1:], mask) for x, _, mask in self.rows.sample(key)[:2]))
+    def transform(self, episode: Episode, key: Array) -> Episode:
+        return Episode(*(Batch(x[:, :-1], x[:, -1:], mask) for x, _, mask in episode[:2]))
 
 
 def regression_episodes(tasks: Classes, shots: int = 10, queries: int = 10) -> RegressionEpisodes:
@@ -79,5 +72,7 @@ def regression_episodes(tasks: Classes, shots: int = 10, queries: int = 10) -> R
     return RegressionEpisodes(episodes(tasks, 1, shots, queries))
 
 
-def fingerprint(classes: Classes, within: Families | None) -> str:
-    return classes.fingerprint + ("" if within is None else f" within {len(within)} families")
+def fingerprints(classes: Classes, within: Families | None) -> tuple[str, str]:
+    """A source's `fingerprint` and `origin`."""
+    families = "" if within is None else f" within {len(within)} families"
+    return classes.fingerprint + families, (classes.origin or classes.fingerprint) + families

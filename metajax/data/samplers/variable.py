@@ -1,38 +1,34 @@
-"""Meta-Dataset's episodes (Triantafillou et al. 2020), whose ways and shots vary, and mixtures of sources."""
+"""Meta-Dataset's episodes (Triantafillou et al. 2020), whose ways and shots vary."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from metajax.core.errors import InputError, require_at_least
-from metajax.core.types import Batch, Episode
+from metajax.core.errors import require_at_least
+from metajax.core.sources import STATIC, pytree
+from metajax.core.types import Batch, Episode, Tree
 from metajax.data.classes import Classes
-from metajax.data.samplers.pool import STATIC, Drawn, Families, Pool, require_examples
-from metajax.data.samplers.sampling import fingerprint
+from metajax.data.samplers.pool import Drawn, Families, Pool, PoolSource, require_examples
+from metajax.data.samplers.sampling import fingerprints
 
 MOST_FROM_A_CLASS = 100  # what one class adds to the support budget, at most
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
-class VariableEpisodes:
+class VariableEpisodes(PoolSource):
     """What `variable_episodes` returns."""
 
-    pool: Pool
     min_ways: int = field(metadata=STATIC)
     max_ways: int = field(metadata=STATIC)
     max_support: int = field(metadata=STATIC)
     max_queries: int = field(metadata=STATIC)
     whole_families: bool = field(metadata=STATIC)
-    fingerprint: str = field(metadata=STATIC)
 
-    def sample(self, key: Array) -> Episode:
+    def sample(self, key: Array, state: Tree = None) -> Episode:
         class_key, ways_key, shots_key, example_key, *order_keys = jax.random.split(key, 6)
         classes, available = self.pool.choose(class_key, self.max_ways)
         most = jnp.minimum(available, self.max_ways)
@@ -45,7 +41,8 @@ class VariableEpisodes:
             real = real if drawn.real is None else real & drawn.real
             order = jax.random.permutation(key, rows)
             labels, places = (index[order] for index in jnp.nonzero(real, size=rows))
-            return Batch(self.pool.examples(classes[labels], drawn.offsets[labels, places]), labels, order < real.sum())
+            x = self.pool.examples(classes[labels], drawn.offsets[labels, places])
+            return Batch(x, labels, order < real.sum(), ways=self.max_ways)
 
         most_shots = min(self.max_support, self.pool.largest_class)
         sides = self.pool.draw(example_key, classes, shots, most_shots, self.max_queries)
@@ -90,34 +87,4 @@ def variable_episodes(
     pool = Pool.of(classes, min_ways, within)
     require_examples(classes, shots=1, queries=1)
     bounds = (min_ways, max_ways, max_support, max_queries)
-    return VariableEpisodes(pool, *bounds, whole_families, fingerprint(classes, within))
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Mixture:
-    """What `mixture` returns."""
-
-    sources: tuple[Any, ...]
-
-    @property
-    def fingerprint(self) -> list[Any]:
-        return [getattr(source, "fingerprint", None) for source in self.sources]
-
-    def sample(self, key: Array) -> Episode:
-        source_key, key = jax.random.split(key)
-        count = len(self.sources)
-        chosen = jax.random.randint(source_key, (), 0, count)
-        episode = lax.switch(chosen, [partial(source.sample) for source in self.sources], key)
-        if episode.classes is None:
-            return episode
-        return episode._replace(classes=jnp.where(episode.classes < 0, -1, episode.classes * count + chosen))
-
-
-def mixture(sources: Sequence[Any]) -> Mixture:
-    """Each episode comes from one source, chosen uniformly. A class's id modulo their number tells which."""
-    shapes = [jax.eval_shape(lambda s: s.sample(jax.random.key(0)), source) for source in sources]
-    if len(set(map(str, shapes))) != 1:
-        found = [jax.tree.map(lambda a: a.shape, episode.support) for episode in shapes]
-        raise InputError(f"A mixture needs sources whose episodes have one shape, but their supports are {found}.")
-    return Mixture(tuple(sources))
+    return VariableEpisodes(pool, *fingerprints(classes, within), *bounds, whole_families)

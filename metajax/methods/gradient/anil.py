@@ -5,7 +5,7 @@ Only the head (ANIL) or only the body (BOIL) takes inner steps. The outer loop t
 
 from typing import Any
 
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 from metajax.methods.gradient.maml import maml
 
 

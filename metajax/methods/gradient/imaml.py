@@ -8,8 +8,8 @@ from typing import Any
 import optax
 
 from metajax.core import gradients, losses
+from metajax.core.learner import Learner
 from metajax.core.rules import Rule, stable_sgd
-from metajax.core.types import Learner
 from metajax.methods.gradient.gradient_based import gradient_based
 
 DEFAULT_INNER = stable_sgd(0.1)

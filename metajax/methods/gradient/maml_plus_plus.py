@@ -10,7 +10,7 @@ from jax import Array
 
 from metajax.core import losses, rules
 from metajax.core.errors import require_at_least
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 from metajax.methods.gradient.gradient_based import gradient_based
 
 EARLY_SHARE = 0.03  # what remains of an early step's weight after annealing

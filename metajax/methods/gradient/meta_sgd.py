@@ -6,7 +6,7 @@
 from typing import Any
 
 from metajax.core import losses, rules
-from metajax.core.types import Learner
+from metajax.core.learner import Learner
 from metajax.methods.gradient.gradient_based import gradient_based
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import optax
 
 from metajax.core import adapters
+from metajax.core.learner import Learner
 from metajax.core.rules import Rule
-from metajax.core.types import Learner
 from metajax.methods.gradient.maml import maml
 from metajax.models.wrappers import with_adapters, with_head
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from metajax.core import gradients, losses
+from metajax.core.learner import Learner
 from metajax.core.rules import Rule
-from metajax.core.types import Batch, Learner, Tree
+from metajax.core.types import Batch, Tree
 from metajax.methods.gradient.gradient_based import gradient_based
-from metajax.methods.metric.metric_based import label_matrix
+from metajax.methods.metric.heads import exact_product, label_matrix
 from metajax.methods.metric.protonet import prototypes
-from metajax.models.wrappers import flattened, with_head
+from metajax.models.wrappers import flattened
 
 DEFAULT_INNER = optax.sgd(0.01)
 
@@ -36,9 +38,15 @@ def proto_maml(
 
     def from_prototypes(weights: Tree, support: Batch) -> Tree:
         z, _ = embedding.apply(weights, support.x, mask=support.mask)
-        centres = prototypes(z, label_matrix(support, ways))
-        return {"embedding": weights, "head": {"kernel": 2 * centres.T, "bias": -jnp.square(centres).sum(1)}}
+        labels = label_matrix(support, ways)
+        centres = prototypes(z, labels)
+        bias = losses.hide_absent(-jnp.square(centres).sum(1), (labels != 0).any(0))
+        return {"embedding": weights, "head": {"kernel": 2 * centres.T, "bias": bias}}
 
     options = {"gradient": gradients.first_order(), "prepare": from_prototypes, **options}
-    network = with_head(model, 1)._replace(init=embedding.init)  # the head is made anew for each task
-    return gradient_based(network, losses.cross_entropy, inner, steps, **options)
+
+    def apply(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        z, statistics = embedding.apply(weights["embedding"], x, **modes)
+        return exact_product(z, weights["head"]["kernel"]) + weights["head"]["bias"], statistics
+
+    return gradient_based(embedding._replace(apply=apply), losses.cross_entropy, inner, steps, **options)

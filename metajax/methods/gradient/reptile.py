@@ -8,8 +8,8 @@ from typing import Any
 import optax
 
 from metajax.core import gradients, losses
+from metajax.core.learner import Learner
 from metajax.core.rules import Rule
-from metajax.core.types import Learner
 from metajax.methods.gradient.gradient_based import gradient_based
 
 PAPER_INNER = optax.adam(1e-3, b1=0.0)

@@ -14,8 +14,11 @@ from jax import Array
 
 from metajax.core import batches, losses
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.types import Aux, Batch, Episode, Learner, Network, Tree
-from metajax.methods.metric.metric_based import Head, metric_based
+from metajax.core.learner import Learner
+from metajax.core.metrics import MSE
+from metajax.core.types import Aux, Batch, Episode, Network, Tree
+from metajax.methods.metric.heads import Head
+from metajax.methods.metric.metric_based import metric_based
 from metajax.models import transformer
 from metajax.models.wrappers import flattened
 
@@ -51,7 +54,7 @@ def _classifier(init: Any, ways: int) -> Head:
         context, labels = summary
         return transformer.answer(params, context, queries)[:, : labels.shape[1]]
 
-    return Head(fit, logits, lambda key, features: init(key, features, ways))
+    return Head(fit, logits, lambda key, features: init(key, features, ways), transductive=False)
 
 
 def _regression(network: Network, init_transformer: Any) -> Learner:
@@ -84,7 +87,7 @@ def _regression(network: Network, init_transformer: Any) -> Learner:
         error = losses.over_batch(losses.mse, outputs, query)
         return error, Aux({"mse": error})
 
-    return Learner(init, lambda params, support, key: read(params, support, None), predict, loss)
+    return Learner(init, lambda params, support, key: read(params, support, None), predict, loss, score=MSE)
 
 
 def _rows(a: Array) -> Array:

@@ -16,12 +16,15 @@ from jax import Array, lax
 
 from metajax.core import losses
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.types import Learner, Tree
-from metajax.methods.metric.metric_based import Head, metric_based, unit
+from metajax.core.types import Tree
+from metajax.methods.metric.heads import Head, unit
+from metajax.methods.metric.metric_based import MetricLearner, metric_based
 from metajax.models.lstm_cell import cell, init_cell
 
 
-def matching(model: Any, scale: float = 10.0, full_context: bool = False, reads: int = 3, **options: Any) -> Learner:
+def matching(
+    model: Any, scale: float = 10.0, full_context: bool = False, reads: int = 3, **options: Any
+) -> MetricLearner:
     """Attend over the support examples. `reads` is K. `options`, such as `fine_tune`, go to `metric_based`."""
     require_at_least(1, reads=reads)
     if scale <= 0:
@@ -48,7 +51,7 @@ def matching(model: Any, scale: float = 10.0, full_context: bool = False, reads:
         attention = jax.nn.softmax(losses.hide_absent(jnp.exp(params["log_scale"]) * cosines, real))
         return jnp.log(jnp.maximum(attention @ labels, 1e-30))
 
-    return metric_based(model, Head(fit, logits, init), **options)
+    return metric_based(model, Head(fit, logits, init, transductive=False), **options)
 
 
 def _scan(params: Tree, z: Array, real: Array, reverse: bool) -> Array:

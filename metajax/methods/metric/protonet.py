@@ -8,20 +8,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from metajax.core.types import Learner
-from metajax.methods.metric.metric_based import Head, metric_based, squared_distances
+from metajax.methods.metric.heads import Head, exact_product, squared_distances
+from metajax.methods.metric.metric_based import MetricLearner, metric_based
 
 
 def prototypes(z: Array, labels: Array) -> Array:
     """`[ways, width]`: means weighted by the labels. An absent class gets zeros."""
     weight = labels.sum(0)[:, None]
-    return labels.T @ z / jnp.where(weight == 0, 1, weight)
+    return exact_product(labels.T, z) / jnp.where(weight == 0, 1, weight)
 
 
-def protonet(model: Any, **options: Any) -> Learner:
+def protonet(model: Any, **options: Any) -> MetricLearner:
     """Classify by the nearest class mean. `options` go to `metric_based`."""
     head = Head(
         fit=lambda _, z, labels: prototypes(z, labels),
         logits=lambda _, centres, queries: -squared_distances(queries, centres),
+        transductive=False,
     )
     return metric_based(model, head, **options)

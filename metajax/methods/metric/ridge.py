@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from metajax.core.errors import InputError
-from metajax.core.types import Learner, Tree
-from metajax.methods.metric.metric_based import Head, metric_based
+from metajax.core.types import Tree
+from metajax.methods.metric.heads import Head
+from metajax.methods.metric.metric_based import MetricLearner, metric_based
 
 
-def ridge(model: Any, penalty: float = 10.0, scale: float = 10.0, **options: Any) -> Learner:
+def ridge(model: Any, penalty: float = 10.0, scale: float = 10.0, **options: Any) -> MetricLearner:
     """Fit a linear classifier in closed form. λ starts at `penalty`. `options` go to `metric_based`."""
     if min(penalty, scale) <= 0:
         raise InputError(f"penalty and scale must be above 0, not {penalty} and {scale}.")
@@ -31,7 +32,7 @@ def ridge(model: Any, penalty: float = 10.0, scale: float = 10.0, **options: Any
     def logits(params: Tree, weights: Array, queries: Array) -> Array:
         return jnp.exp(params["log_scale"]) * _with_ones(queries) @ weights
 
-    return metric_based(model, Head(fit, logits, init), **options)
+    return metric_based(model, Head(fit, logits, init, transductive=False), **options)
 
 
 def _with_ones(z: Array) -> Array:

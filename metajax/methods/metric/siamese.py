@@ -18,8 +18,9 @@ from jax import Array
 from metajax.core import losses
 from metajax.core.batches import masked_mean
 from metajax.core.errors import InputError
-from metajax.core.types import Learner, Tree
-from metajax.methods.metric.metric_based import Head, metric_based, unit
+from metajax.core.types import Tree
+from metajax.methods.metric.heads import Head, unit
+from metajax.methods.metric.metric_based import MetricLearner, metric_based
 
 
 def siamese(
@@ -27,7 +28,7 @@ def siamese(
     loss: Literal["verification", "contrastive", "triplet"] = "verification",
     margin: float | None = None,
     **options: Any,
-) -> Learner:
+) -> MetricLearner:
     """`margin` defaults to 1 (contrastive) or 0.2 (triplet). `options` go to `metric_based`.
 
     `metajax.verifier` gives the learned similarity, and a threshold for it.
@@ -58,7 +59,9 @@ def siamese(
         pairs, same = real[:, None] & real & ~jnp.eye(len(z), dtype=bool), classes[:, None] == classes
         return pair_losses[loss](similarity(params, z, z), pairs & same, pairs & ~same)
 
-    return metric_based(model, Head(lambda _, z, labels: (z, labels), logits, init, episode_loss), **options)
+    return metric_based(
+        model, Head(lambda _, z, labels: (z, labels), logits, init, episode_loss, transductive=False), **options
+    )
 
 
 def _balanced(if_same: Array, if_different: Array, same: Array, different: Array) -> Array:

@@ -15,8 +15,10 @@ from jax import Array, lax
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.gradients import Evolution, Gradient, first_order, only_derivative
 from metajax.core.inner_loop import InnerLoop
+from metajax.core.learner import Learner
+from metajax.core.metrics import LOSS
 from metajax.core.rules import Rule
-from metajax.core.types import Aux, Learner, Metrics, Tree
+from metajax.core.types import Aux, Metrics, Tree
 from metajax.methods.optimizers.problems import Problem
 
 FIRST_ORDER = first_order()
@@ -102,8 +104,4 @@ def learn_to_optimize(
     def init(key: Array, instance: Tree) -> Tree:
         return init_rule(key, instance[0])
 
-    return Learner(init, _not_a_predictor, _not_a_predictor, loss, init_carry=init_carry, test=test)
-
-
-def _not_a_predictor(*_: Tree) -> Tree:
-    raise InputError("A learned optimizer predicts nothing itself. Use it through metajax.optimizers.as_optimizer.")
+    return Learner(init=init, loss=loss, init_carry=init_carry, test=test, score=LOSS)

@@ -43,7 +43,8 @@ def supervised(model: Any, examples: Batch, batch_size: int = 128, loss: losses.
     def batch_loss(weights: Tree, _: None, key: Array) -> Array:
         batch_key, dropout_key = jax.random.split(key)
         chosen = jax.random.randint(batch_key, (batch_size,), 0, len(x))
-        return jnp.mean(loss(network.apply(weights, as_inputs(x[chosen]), key=dropout_key)[0], y[chosen]))
+        outputs, _ = network.apply(weights, as_inputs(x[chosen]), key=dropout_key)
+        return losses.with_metrics(loss, outputs, Batch(None, y[chosen]))[0]
 
     return Problem(lambda key: (network.init(key, as_inputs(x[:2])), None), batch_loss)
 

@@ -12,7 +12,7 @@ import optax
 from metajax.core import storage
 from metajax.core.errors import InputError
 from metajax.core.rules import Rule
-from metajax.core.tracing import order_of_use
+from metajax.core.tracing import reads
 from metajax.core.types import Tree
 from metajax.methods.optimizers.lstm_rules import gated_lstm, lstm
 from metajax.methods.optimizers.mlp_rule import mlp
@@ -31,7 +31,7 @@ def as_optimizer(rule: Rule, rule_params: Tree) -> optax.GradientTransformationE
         def step(loss: Any) -> tuple[Tree, Tree]:
             return rule.step(rule_params, state, weights, grads, loss)
 
-        if value is None and order_of_use(step, 0.0):
+        if value is None and reads(step, 0.0):
             raise InputError("This optimizer reads the loss: call update(grads, state, params, value=loss).")
         stepped, new_state = step(jnp.asarray(0.0 if value is None else value))
         return optax.tree.sub(stepped, weights), new_state

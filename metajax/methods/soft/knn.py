@@ -49,7 +49,7 @@ def soft_knn(prototypes: Any, labels: Any, x: Any, k: int | None = None) -> Arra
     inverse = lax.rsqrt(jnp.where(on_top, 1, -negated))
     count = on_top.sum(1, keepdims=True)
     weights = jnp.where(count > 0, on_top / jnp.maximum(count, 1), inverse)
-    return jnp.einsum("nk,nkc->nc", weights, labels[nearest])
+    return jnp.einsum("nk,nkc->nc", weights, labels[nearest], precision="highest")
 
 
 def to_probabilistic(labels: Any, classes: int | None = None) -> Array:

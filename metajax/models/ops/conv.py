@@ -11,6 +11,7 @@ Layouts: input [batch, *space, in], kernel [*window, in, out], output [batch, *s
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,9 +51,9 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
+def conv(x: Array, kernel: Array, geometry: Geometry, precision: str | None = None) -> Array:
     """The same values as `lax.conv_general_dilated` in a channels-last layout."""
-    return conv_p.bind(x, kernel, unknown="output", geometry=geometry)
+    return conv_p.bind(x, kernel, unknown="output", geometry=geometry, precision=precision)
 
 
 def patches(x: Array, geometry: Geometry) -> Array:
@@ -181,21 +182,21 @@ def _shape(a: Any, b: Any, unknown: str, geometry: Geometry) -> tuple[int, ...]:
     return (*geometry.window, a.shape[-1], b.shape[-1])
 
 
-def _transpose(operand: int, cotangent: Array, *operands: Array, unknown: str, geometry: Geometry) -> Array:
+def _transpose(operand: int, cotangent: Array, *operands: Array, unknown: str, **params: Any) -> Array:
     known = [role for role in ROLES if role != unknown]
     values = {unknown: cotangent, known[1 - operand]: operands[1 - operand]}
     arguments = [values[role] for role in ROLES if role in values]
-    return conv_p.bind(*arguments, unknown=known[operand], geometry=geometry)
+    return conv_p.bind(*arguments, unknown=known[operand], **params)
 
 
-def _batch(operands: Any, axes: Any, *, unknown: str, geometry: Geometry) -> tuple[Array, int]:
-    bind = partial(conv_p.bind, unknown=unknown, geometry=geometry)
+def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+    bind = partial(conv_p.bind, **params)
     mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
 
     def with_operands(values: dict[int, Array]) -> Array:
         return bind(*(values.get(i, operands[i]) for i in range(2)))
 
-    examples = {"output": 0, "input": 1}.get(unknown)
+    examples = {"output": 0, "input": 1}.get(params["unknown"])
     if list(mapped) == [examples]:  # one kernel for all: the tasks are only a larger batch
         (stacked,) = mapped.values()
         result = with_operands({i: a.reshape(-1, *a.shape[2:]) for i, a in mapped.items()})
@@ -203,13 +204,23 @@ def _batch(operands: Any, axes: Any, *, unknown: str, geometry: Geometry) -> tup
     if on_cpu():
         return lax.map(with_operands, mapped), 0
     # On a GPU, one batched matrix product beats both a grouped convolution and a loop over the tasks.
-    return jax.vmap(partial(_solved, _by_patches, unknown=unknown, geometry=geometry), axes)(*operands), 0
+    return jax.vmap(partial(_at_precision(partial(_solved, _by_patches)), **params), axes)(*operands), 0
+
+
+def _at_precision(lowering: Callable[..., Array]) -> Callable[..., Array]:
+    """Every product that stands in for a convolution has the precision that the model named."""
+
+    def lower(a: Array, b: Array, *, precision: str | None, **params: Any) -> Array:
+        with jax.default_matmul_precision(precision) if precision else nullcontext():
+            return lowering(a, b, **params)
+
+    return lower
 
 
 conv_p = Primitive("metajax_conv")
-conv_p.def_impl(_on_cpu)
-conv_p.def_abstract_eval(lambda a, b, **params: a.update(shape=_shape(a, b, **params), weak_type=False))
+conv_p.def_impl(_at_precision(_on_cpu))
+conv_p.def_abstract_eval(lambda a, b, precision, **params: a.update(shape=_shape(a, b, **params), weak_type=False))
 ad.defbilinear(conv_p, partial(_transpose, 0), partial(_transpose, 1))
 batching.primitive_batchers[conv_p] = _batch
-mlir.register_lowering(conv_p, mlir.lower_fun(_by_xla, multiple_results=False))
-mlir.register_lowering(conv_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+mlir.register_lowering(conv_p, mlir.lower_fun(_at_precision(_by_xla), multiple_results=False))
+mlir.register_lowering(conv_p, mlir.lower_fun(_at_precision(_on_cpu), multiple_results=False), platform="cpu")

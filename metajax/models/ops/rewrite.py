@@ -49,6 +49,8 @@ def _rewrite(value: Any, choices: dict[str, Choice]) -> Any:
 
 def _rewrite_equation(equation: Any, choices: dict[str, Choice]) -> Any:
     choose = choices.get(equation.primitive.name)
+    if equation.primitive.name == "shard_map":  # whose arrays have types that a replacement would lose
+        return equation
     if choose is None:
         return equation.replace(params={name: _rewrite(value, choices) for name, value in equation.params.items()})
     operands, result = [var.aval for var in equation.invars], equation.outvars[0].aval
@@ -68,13 +70,15 @@ def _conv_in_any_layout(x: Array, kernel: Array, *, params: dict[str, Any]) -> A
     geometry = Geometry(
         x.shape[1:-1], kernel.shape[:-2], params["window_strides"], params["padding"], params["rhs_dilation"]
     )
-    return conv(x, kernel, geometry).transpose(np.argsort([output[0], *output[2:], output[1]]))
+    precision = params["precision"] and max(params["precision"], key=lambda each: each.value).name.lower()
+    return conv(x, kernel, geometry, precision).transpose(np.argsort([output[0], *output[2:], output[1]]))
 
 
 def _choose_conv(equation: Any) -> Callable[..., Array] | None:
     params = equation.params
     grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
-    if grouped or set(params["lhs_dilation"]) != {1}:
+    by_algorithm = not isinstance(params["precision"], tuple | None)
+    if grouped or by_algorithm or set(params["lhs_dilation"]) != {1}:
         return None
     return partial(_conv_in_any_layout, params=params)
 
