@@ -9,7 +9,7 @@ PROGRAM = """
 import flax.linen as nn, jax, optax, metajax as mj
 mj.use_all_cores()
 from tests.helpers import KEY, assert_close, maml_by_hand, random_episode
-assert not jax.config.jax_disable_most_optimizations and jax.config.jax_default_matmul_precision is None
+assert not any(jax.config.values[name] for name in ("jax_disable_most_optimizations", "jax_default_matmul_precision"))
 
 class Net(nn.Module):
     @nn.compact

@@ -40,7 +40,7 @@ class Feed:
 
     @contextmanager
     def running(self) -> Iterator["Feed"]:
-        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._read, args=[jax.config.jax_enable_x64], daemon=True).start()
         try:
             yield self
         finally:
@@ -50,10 +50,11 @@ class Feed:
         while True:
             yield self._ready.get()
 
-    def _read(self) -> None:
+    def _read(self, x64: bool) -> None:
         try:
             for _ in range(self._steps):
-                episodes = list(itertools.islice(self._episodes, self._tasks))
+                with jax.enable_x64(x64):  # a setting of each thread
+                    episodes = list(itertools.islice(self._episodes, self._tasks))
                 if len(episodes) < self._tasks or not self._put(stacked(episodes)):
                     break
         except Exception as error:

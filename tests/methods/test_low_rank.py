@@ -120,7 +120,11 @@ def test_tasks_share_a_large_base():
     episodes = stack([random_episode()] * 8)
     trainer = mj.trainer(LARGE, [random_episode()], optax.adam(1e-3), 8, devices=1, micro_batch=8)
     progress = jax.eval_shape(trainer.init, KEY)
-    assert sum(leaf.size for leaf in jax.tree.leaves(progress.frozen)) > 3e6 > 30 * optax.tree.size(progress.opt_state)
+    assert (
+        sum(leaf.size for leaf in jax.tree.leaves(progress.frozen))
+        > 3e6
+        > 30 * sum(leaf.size for leaf in jax.tree.leaves(progress.opt_state))
+    )
     assert jax.jit(trainer.step).lower(progress, episodes).compile().memory_analysis().temp_size_in_bytes < 50e6
 
 

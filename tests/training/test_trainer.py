@@ -23,7 +23,7 @@ MSE, WAVES = mj.losses.mse, mj.data.sinusoids()
 SEARCHES = {
     "lbfgs": optax.lbfgs(),
     "backtracking": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(15)),
-    "sam": optax.contrib.sam(optax.sgd(0.2), optax.sgd(0.01), opaque_mode=True),
+    "sam": optax.contrib.sam(optax.sgd(0.2), optax.sgd(1e-4), opaque_mode=True),
 }
 
 

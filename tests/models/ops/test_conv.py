@@ -12,7 +12,6 @@ from jax import lax
 import metajax as mj
 from metajax.core.tracing import primitives
 from metajax.models.ops import conv
-from metajax.training.step import Stepper
 from tests.helpers import KEY, LINEAR, assert_close, blobs, random_episode, smooth_net, stack
 
 
@@ -116,11 +115,9 @@ def test_the_training_step_lowers_for_accelerators(platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     learner = mj.maml(mj.models.in_bfloat16(mj.models.Conv4(2, 8)), steps=2)
     tasks = mj.data.episodes(mj.data.from_arrays(np.zeros((4, 16, 16, 1), np.uint8), [0, 0, 1, 1]).all, 2)
-    stepper = Stepper(learner, tasks, optax.adam(1e-3), 2, KEY, devices=1, micro_batch=2)
-    step = jax.export.export(
-        jax.jit(lambda progress: stepper._steps(progress, tasks, KEY, 9)[0].params), platforms=[platform]
-    )
-    module = step(jax.eval_shape(stepper.start, KEY)).mlir_module()
+    trainer = mj.trainer(learner, tasks, optax.adam(1e-3), 2, devices=1, micro_batch=2)
+    step = jax.export.export(jax.jit(lambda: trainer.step(trainer.init(KEY))[0].params), platforms=[platform])
+    module = step().mlir_module()
     assert "bf16" in module
     assert set(re.findall(r"(?:feature|batch)_group_count = (\d+)", module)) <= {"1"}  # they are slow there too
 
