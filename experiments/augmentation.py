@@ -49,11 +49,11 @@ def trained(trial, case, transform=None):
     """The learner and its run, with the command line's defaults. The pixels need no training."""
     if case.method == "pixels":
         return mj.protonet(mj.PIXELS, ways=case.ways), None
-    settings = mj.recipes.resolve(case.method, case.data, seed=trial.seed, **CHOICES[case.data])
-    setup, name = mj.recipes.setup(settings), f"{case.method}-{case.data}"
+    spec = mj.recipes.resolve(case.method, case.data, seed=trial.seed, **CHOICES[case.data])
+    setup, name = mj.recipes.setup(spec), f"{case.method}-{case.data}"
     if transform:
         setup, name = setup._replace(tasks=augment.tasks(setup.tasks, transform)), f"{name}-augmented"
-    return setup.learner, trial.train(name, setup, settings=mj.recipes.lasting(settings))
+    return setup.learner, trial.train(name, setup, settings=mj.recipes.lasting(spec))
 
 
 def gan(trial):

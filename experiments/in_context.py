@@ -8,7 +8,7 @@ from functools import partial
 import optax
 
 import metajax as mj
-from metajax.experiments import Row, by_recipe, main
+from metajax.experiments import Recipe, Row, main
 
 
 def waves():
@@ -23,10 +23,10 @@ def maml(trial):
     return trial.test(learner(mj.rules.stable_sgd(0.01), test_steps=10), run, waves())
 
 
-ROWS = {"sinusoid-10s": Row(partial(by_recipe, method="in-context", data="sinusoid", test=waves))}
+ROWS = {"sinusoid-10s": Row(Recipe("in-context", "sinusoid", test=waves))}
 ROWS["sinusoid-10s-maml"] = Row(maml)
 for ways, shots in ((5, 1), (5, 5), (20, 1), (20, 5)):
-    measure = partial(by_recipe, method="in-context", data="omniglot", ways=ways, shots=shots)
+    measure = Recipe("in-context", "omniglot", ways, shots)
     ROWS[f"omniglot-{ways}w{shots}s"] = Row(measure)
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from functools import partial
 import optax
 
 import metajax as mj
-from metajax.experiments import Row, by_recipe, main
+from metajax.experiments import Recipe, Row, main
 
 COLUMNS = [(5, 1), (5, 5), (20, 1), (20, 5)]
 FINE_TUNE = {"fine_tune": optax.sgd(0.01), "fine_tune_steps": 5}
@@ -83,7 +83,12 @@ def fine_tuned(trial, data, ways, shots):
     return trial.test(learner, trained, trained.tasks(ways=ways, shots=shots))
 
 
-MATCHING, NEW_HEAD = (partial(by_recipe, method=method) for method in ("matching", "fine-tune"))
+def by(measure, **column):
+    """A row's measure, from the name of a method or from a function."""
+    return Recipe(measure, **column) if isinstance(measure, str) else partial(measure, **column)
+
+
+MATCHING, NEW_HEAD = "matching", "fine-tune"
 OMNIGLOT = ["anti-aliased images", "1,028 training characters for 1,200"]
 ROWS = {}
 for suffix, measure, figures in [
@@ -94,19 +99,19 @@ for suffix, measure, figures in [
     ("-classifier-fine-tuned", NEW_HEAD, [86.0, 97.6, 72.9, 92.3]),
 ]:
     for (ways, shots), published in zip(COLUMNS, figures, strict=True):
-        row = partial(measure, data="omniglot", ways=ways, shots=shots)
+        row = by(measure, data="omniglot", ways=ways, shots=shots)
         ROWS[f"omniglot-{ways}w{shots}s{suffix}"] = Row(row, published, None, OMNIGLOT)
 for suffix, measure, published in [("", MATCHING, 72.0), ("-classifier", classifier_features, 63.0)]:
-    row = partial(measure, data="omniglot", ways=10, shots=1, test=digits)
+    row = by(measure, data="omniglot", ways=10, shots=1, test=digits)
     ROWS[f"omniglot-to-mnist-10w1s{suffix}"] = Row(row, published, None, OMNIGLOT)
 for shots, published in {1: 32.4, 2: 36.1, 3: 38.2}.items():
-    measure = partial(MATCHING, data="ptb", ways=5, shots=shots)
+    measure = Recipe(MATCHING, data="ptb", ways=5, shots=shots)
     deviations = ["another random split of the words", "test words have at least four sentences"]
     ROWS[f"ptb-5w{shots}s"] = Row(measure, published, None, deviations)
 for suffix, figures in {"": {1: 43.40, 5: 51.09}, "-full-context": {1: 43.56, 5: 55.31}}.items():
     for shots, published in figures.items():
         choices = {"full_context": bool(suffix), "train_shots": shots}
-        measure = partial(MATCHING, data="mini-imagenet", ways=5, shots=shots, **choices)
+        measure = Recipe(MATCHING, data="mini-imagenet", ways=5, shots=shots, choices=choices)
         ROWS[f"mini-5w{shots}s{suffix}"] = Row(measure, published)
 for suffix, measure, figures, deviations in [
     ("-fine-tuned", fine_tuned, [42.4, 58.0], [OTHER_SPLIT]),
@@ -115,7 +120,7 @@ for suffix, measure, figures, deviations in [
     ("-classifier-fine-tuned", NEW_HEAD, [28.86, 49.79], []),
 ]:
     for shots, published in zip([1, 5], figures, strict=True):
-        row = partial(measure, data="mini-imagenet", ways=5, shots=shots)
+        row = by(measure, data="mini-imagenet", ways=5, shots=shots)
         ROWS[f"mini-5w{shots}s{suffix}"] = Row(row, published, None, deviations)
 for held_out, published in {"rand": 93.2, "dogs": 58.8}.items():
     deviations = ["Conv4 from scratch on 84 pixels and 200 images a class, for a pre-trained Inception"]

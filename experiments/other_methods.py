@@ -5,9 +5,7 @@ are known. `--steps` shortens the rate's decay too. R2-D2, Baseline++ and Simple
 data set's columns. The R2-D2 Omniglot and BOIL CIFAR figures could not be confirmed in the papers themselves.
 """
 
-from functools import partial
-
-from metajax.experiments import Row, by_recipe, main
+from metajax.experiments import Recipe, Row, main
 from metajax.recipes import METHODS
 
 OMNIGLOT = [("omniglot", 5, 1), ("omniglot", 5, 5), ("omniglot", 20, 1), ("omniglot", 20, 5)]
@@ -50,18 +48,18 @@ TABLES = [  # method, columns, published figures, the paper's outer steps, setti
 ]  # fmt: skip
 
 
-def measure(trial, method, data, ways, shots, steps, choices):
-    choices = {**choices, **dict.fromkeys(("steps", "decay_steps"), trial.steps or steps or UNPUBLISHED_STEPS)}
+def recipe(method, data, ways, shots, steps, choices):
+    choices = {**choices, **dict.fromkeys(("steps", "decay_steps"), steps or UNPUBLISHED_STEPS)}
     if METHODS[method].fixed_ways:
         choices = {"queries": shots if data == "omniglot" else 15, **choices}
-    return by_recipe(trial, method, data, ways, shots, **choices)
+    return Recipe(method, data, ways, shots, choices, decays_with_steps=True)
 
 
 ROWS = {}
 for method, columns, figures, steps, choices in TABLES:
     deviations = ["a cosine schedule, and clipped gradients", *DEVIATIONS.get(method, ())]
     for (data, ways, shots), published in zip(columns, figures, strict=True):
-        row = partial(measure, method=method, data=data, ways=ways, shots=shots, steps=steps, choices=choices)
+        row = recipe(method, data, ways, shots, steps, choices)
         ROWS[f"{method}-{data.removesuffix('-imagenet')}-{ways}w{shots}s"] = Row(row, published, steps, deviations)
 MISSES = {
     "anil-omniglot-20w1s": "a twentieth of the steps; validation still rose, and a lower inner rate helped little",

@@ -10,7 +10,7 @@ from functools import partial
 import optax
 
 import metajax as mj
-from metajax.experiments import Row, by_recipe, main
+from metajax.experiments import Recipe, Row, main
 
 OMNIGLOT = {(5, 1): 98.8, (5, 5): 99.7, (20, 1): 96.0, (20, 5): 98.9}
 MINI = {1: (30, 49.42, 46.61), 5: (20, 68.20, 65.77)}  # by shots: training ways, accuracy, and that if trained 5-way
@@ -35,7 +35,7 @@ for (ways, shots), published in OMNIGLOT.items():
     measure = partial(paper, name="omniglot", train_ways=60, queries=5, ways=ways, shots=shots)
     ROWS[f"omniglot-{ways}w{shots}s"] = Row(measure, published, deviations=deviations)
     ROWS[f"omniglot-{ways}w{shots}s-short"] = Row(
-        partial(by_recipe, method="protonet", data="omniglot", ways=ways, shots=shots),
+        Recipe("protonet", "omniglot", ways, shots),
         published,
         deviations=[*deviations, "the command line's defaults"],
     )
@@ -47,7 +47,7 @@ for shots, (train_ways, published, five_way) in MINI.items():
 # The CIFAR figures are as Lee et al. 2019 quote them.
 for data, figures in {"mini-imagenet": [49.42, 68.20], "cifar-fs": [55.5, 72.0], "fc100": [35.3, 48.6]}.items():
     for shots, published in zip([1, 5], figures, strict=True):
-        measure = partial(by_recipe, method="protonet", data=data, ways=5, shots=shots, **SHORT)
+        measure = Recipe("protonet", data, 5, shots, SHORT)
         deviations = ["one short 20-way 3-shot training", "tempered"]
         ROWS[f"{data.removesuffix('-imagenet')}-5w{shots}s-short"] = Row(measure, published, deviations=deviations)
 MISSES = {

@@ -4,13 +4,13 @@ The Omniglot columns are against the Siamese network that Vinyals et al. 2016 tr
 runs, the verification of pairs and MNIST are scored with a model that saw only the background alphabets.
 """
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 from scipy.spatial import KDTree
 
 import metajax as mj
-from metajax.experiments import Row, by_recipe, main
+from metajax.experiments import Recipe, Row, main
 
 
 def modified_hausdorff(a, b):
@@ -54,18 +54,16 @@ def digits():
 KOCH = ["Conv4 on 28 pixels", "25 training alphabets", "no affine distortions"]
 ROWS = {
     "lake-runs-hausdorff": Row(hausdorff, 61.2),
-    "lake-runs": Row(
-        partial(by_recipe, method="siamese", data="omniglot-lake", test=mj.data.lake_runs), 92.0, None, KOCH
-    ),
+    "lake-runs": Row(Recipe("siamese", "omniglot-lake", test=mj.data.lake_runs), 92.0, None, KOCH),
     "verification": Row(verification, 91.63, None, KOCH),
-    "mnist-10w1s": Row(partial(by_recipe, method="siamese", data="omniglot-lake", test=digits), 70.3, None, KOCH),
+    "mnist-10w1s": Row(Recipe("siamese", "omniglot-lake", test=digits), 70.3, None, KOCH),
 }
 for (ways, shots), published in {(5, 1): 96.7, (5, 5): 98.4, (20, 1): 88.0, (20, 5): 96.5}.items():
-    measure = partial(by_recipe, method="siamese", data="omniglot", ways=ways, shots=shots)
+    measure = Recipe("siamese", "omniglot", ways, shots)
     deviations = ["anti-aliased images", "1,028 training characters for 1,200"]
     ROWS[f"omniglot-{ways}w{shots}s"] = Row(measure, published, None, deviations)
     for loss in ("contrastive", "triplet") if shots == 1 else ():
-        ROWS[f"omniglot-{ways}w{shots}s-{loss}"] = Row(partial(measure, loss=loss))
+        ROWS[f"omniglot-{ways}w{shots}s-{loss}"] = Row(replace(measure, choices={"loss": loss}))
 MISSES = {
     "lake-runs": "the paper has 105 pixels, affine copies and ten more alphabets; 400 trials are also few",
     "mnist-10w1s": "another network, which never saw strokes as thick as the digits'",

@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import metajax as mj
 from metajax.apps.demo.answers import DrawingClassifier
 from metajax.apps.demo.drawings import MOST_POINTS, parsed, rendered
 from metajax.apps.demo.server import MOST_BYTES, Server
+from metajax.data.inputs.preparation import Pictures
 from tests.helpers import KEY, assert_close
 
+GREY = Pictures((28, 28, 1), light_ink=True)
 ANGLES = np.linspace(0, 2 * np.pi, 17)
 RING = [(0.5 + 0.3 * np.c_[np.cos(ANGLES), np.sin(ANGLES)]).tolist()]
 CROSS = [[[0.2, 0.2], [0.8, 0.8]], [[0.8, 0.2], [0.2, 0.8]]]
@@ -56,7 +59,7 @@ def post(url, body, path="/predict", **headers):
 def test_the_answer_is_the_learners_own(url, run):
     assert urlsplit(url).hostname == "127.0.0.1"
     learner, params, state, *_ = mj.recipes.open_run(run)
-    x = np.stack([rendered(parsed(drawing, ""), (28, 28, 1)) for drawing in (RING, CROSS, smaller(STEP))])
+    x = np.stack([rendered(parsed(drawing, ""), GREY) for drawing in (RING, CROSS, smaller(STEP))])
     support = mj.Batch(x[:2], np.arange(2))
     first, second = jax.nn.softmax(jax.jit(lambda: learner.predict(learner.adapt(params, support, KEY, state), x))()[2])
     _, answer = post(url, {"examples": [RING, [], CROSS], "query": smaller(STEP)})
@@ -98,10 +101,10 @@ def test_any_json_is_answered_or_refused(url, value):
 
 def test_a_drawing_is_centred_and_inked_like_the_data():
     bar = (((0.1, 0.9), (0.5, 0.9)),)
-    grey = rendered(bar, (28, 28, 1))
+    grey = rendered(bar, GREY)
     rows, columns, _ = np.nonzero(grey > 0.4)
     assert (set(rows), columns.mean()) == ({13, 14}, pytest.approx(13.5, abs=0.6))
-    assert_close(rendered(bar, (28, 28, 3)), 1 - grey.repeat(3, -1))
+    assert_close(rendered(bar, Pictures((28, 28, 3), light_ink=False)), 1 - grey.repeat(3, -1))
 
 
 @pytest.mark.parametrize(
@@ -113,10 +116,11 @@ def test_a_drawing_is_centred_and_inked_like_the_data():
     ],
 )
 def test_other_learners_and_shapes_tell_queries_apart(method, choices, shape):
-    settings = {**mj.recipes.resolve(method, "glyphs", width=8, **choices), "example_shape": shape}
-    learner, batch = mj.recipes.METHODS[method].learner(settings), mj.Batch(np.ones((5, *shape), "f"), np.arange(5))
+    spec = mj.recipes.resolve(method, "glyphs", width=8, **choices)
+    spec = replace(spec, contents=replace(spec.contents, inputs=Pictures(shape, light_ink=shape[-1] == 1)))
+    learner, batch = spec.learner(), mj.Batch(np.ones((5, *shape), "f"), np.arange(5))
     params = jax.jit(learner.init)(KEY, mj.Episode(batch, batch))
-    classifier = DrawingClassifier(mj.recipes.Trained(learner, params, None, settings, 0))
+    classifier = DrawingClassifier(mj.recipes.Trained(learner, params, None, spec, 0))
     answers = np.array([classifier.answer({**GOOD, "query": query}) for query in GOOD["examples"]])
     assert answers.argmax(1).tolist() == [0, 1, 2]
     assert_close(answers.sum(1), 1)

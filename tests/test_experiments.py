@@ -1,5 +1,9 @@
 import json
+import re
 import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +30,38 @@ def test_a_row_writes_its_result_and_a_shorter_run_does_not_replace_it(tmp_path)
     assert result.keys() >= {"ci95", "seed", "hardware", "versions", "wall_seconds", "deviations"}
     assert [result[name] for name in ("metric", "published", "steps", "paper_steps")] == ["mse", 0.67, 30, 70_000]
     assert f"{result['measured']:.3f}" in table
-    assert "| omniglot-5w1s | 98.7 | not run" in table
     assert "is kept" in run(2, "second")
     assert json.loads(file.read_text()) == result
+
+
+def test_a_rerun_is_shown_beside_the_record_and_a_changed_row_is_refused(tmp_path):
+    copy = shutil.copytree(EXPERIMENTS, tmp_path / "experiments")
+    before = {file: file.read_bytes() for file in copy.glob("results/maml/*")}
+    command = [sys.executable, copy / "maml.py", "sinusoid-5s-1step", "--steps=2", "--episodes=2", "--seed=1"]
+    table = python(*command[1:], cwd=tmp_path).stdout
+    recorded, own = (
+        json.loads(file.read_text())["measured"]
+        for file in (
+            copy / "results/maml/sinusoid-5s-1step.json",
+            tmp_path / "runs/results/maml/sinusoid-5s-1step-seed1.json",
+        )
+    )
+    assert re.search(rf"{recorded:.3f} .*{own:.3f} .*seed 1, 2 steps", table)
+    assert {file: file.read_bytes() for file in copy.glob("results/maml/*")} == before
+
+    script = (copy / "maml.py").read_text()
+    assert "optax.sgd(0.01)" in script
+    (copy / "maml.py").write_text(script.replace("optax.sgd(0.01)", "optax.sgd(0.02)"))
+    assert (
+        "holds a run with other settings"
+        in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    )
+
+
+def test_papers_are_listed_and_a_row_prints_its_spec(tmp_path):
+    assert {"maml", "protonet"} <= set(python("-m", "metajax", "reproduce", cwd=tmp_path).stdout.split())
+    spec = json.loads(python("-m", "metajax", "reproduce", "defaults", "maml-sinusoid", "--spec", cwd=tmp_path).stdout)
+    assert mj.recipes.resolve(**spec) == mj.recipes.resolve("maml", "sinusoid")
 
 
 @pytest.mark.parametrize("held_out", ["rand", "dogs"])

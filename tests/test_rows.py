@@ -20,7 +20,7 @@ from metajax.training.evaluate import score_episode
 from tests.helpers import KEY
 from tests.test_experiments import EXPERIMENTS, script
 
-PAPERS = sorted(file.stem for file in EXPERIMENTS.glob("*.py"))
+PAPERS = sorted(file.stem for file in EXPERIMENTS.glob("[!_]*.py"))
 # These compute outside `Trial.train` and `Trial.test`, where a trace cannot stand in.
 UNTRACEABLE = re.compile(r"fit/|less_than|learned_optimizer/|.*(hausdorff|verification|gan-|-delta)|parts/lake-runs$")
 

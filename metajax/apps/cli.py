@@ -1,8 +1,12 @@
 """The `metajax` command. JAX is imported inside each command, so that help is instant."""
 
+import ast
 import functools
 import json
+import runpy
+import sys
 from collections.abc import Callable
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,7 @@ import click
 import metajax as mj
 from metajax.apps.console import program
 from metajax.core import tabulate
+from metajax.core.errors import InputError
 
 COUNT = click.IntRange(min=1)
 SEED = click.IntRange(0, 2**32 - 1)
@@ -34,42 +39,119 @@ EPISODES = options(
     click.option("--shots", type=COUNT),
     click.option("--queries", type=COUNT, help="For each class."),
     click.option("--seed", type=SEED, default=0, help="Which episodes to draw."),
+    click.option("--new-classes", is_flag=True, help="Classes of --data are new, though named like training classes."),
 )
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="metajax")
-def main() -> None:
+@click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="FILE.py",
+    envvar="METAJAX_IMPORT",
+    type=click.Path(),
+    help="A file or module with your own methods.",
+)
+def main(imports: tuple[str, ...]) -> None:
     """Fast meta-learning and few-shot learning in JAX."""
 
 
-@main.command()
-@click.option("--method", help="See `metajax list`.")
-@click.option("--data", help="A name from `metajax list`, tfds:NAME, a folder of classes or a CSV file.")
-@click.option("--out", required=True, type=Path, metavar="RUN", help="The run folder; an existing one resumes.")
-@click.option("--ways", type=COUNT, help="Classes in an episode.  [default: 5]")
-@click.option("--shots", type=COUNT, help="Support examples of each class.  [default: 1; 10 for regression]")
-@click.option("--steps", type=COUNT, help="Train up to this outer step.")
-@click.option("--seed", type=SEED, help="[default: 0]")
-@click.option("--norm", help="Statistics for the queries: support (the default), running or transductive.")
-@click.option("--max-minutes", type=click.FloatRange(min=0), help="Save and stop after this long.")
-@COLUMNS
-@click.option("--set", "extra", multiple=True, metavar="NAME=VALUE", help="Any setting of `metajax list METHOD`.")
-def train(out: Path, max_minutes: float | None, extra: tuple[str, ...], **choices: Any) -> None:
-    """Meta-train a method, keeping the weights that score best on validation classes."""
+def running() -> Any:
+    return program(click.get_current_context().find_root().params["imports"])
+
+
+SETTINGS = options(
+    click.option("--method", help="See `metajax list`."),
+    click.option("--data", help="A name from `metajax list`, tfds:NAME, a folder of classes or a CSV file."),
+    click.option("--ways", type=COUNT, help="Classes in an episode.  [default: 5]"),
+    click.option("--shots", type=COUNT, help="Support examples of each class.  [default: 1; 10 for regression]"),
+    click.option("--steps", type=COUNT, help="Train up to this outer step."),
+    click.option("--seed", type=SEED, help="[default: 0]"),
+    click.option("--norm", help="Statistics for the queries: support (the default), running or transductive."),
+    COLUMNS,
+    click.option("--set", "extra", multiple=True, metavar="NAME=VALUE", help="Any setting of `metajax list METHOD`."),
+    click.option("--spec", "file", type=Path, metavar="FILE", help="Settings as `metajax spec` prints them."),
+)
+
+
+def chosen(file: Path | None, extra: tuple[str, ...], **named: Any) -> dict[str, Any]:
+    """The settings in a file, then in options, and then in --set. Later ones replace earlier."""
+    try:
+        choices = json.loads(file.read_bytes()) if file else {}
+    except ValueError as error:
+        raise InputError(f"{file} is not JSON, as `metajax spec` prints it ({error}).") from error
+    if not isinstance(choices, dict):
+        raise InputError(f"{file} must hold one JSON object of settings.")
+    choices |= {name: value for name, value in named.items() if value is not None}
     for name, _, value in (item.partition("=") for item in extra):
-        if not value or name in ("out", "max_minutes", "progress_bar"):
+        if not value:
             raise click.BadParameter(f"expected a setting as NAME=VALUE, not {name!r}.", param_hint="--set")
         choices[name.replace("-", "_")] = value
-    with program():
-        run = mj.recipes.train(out, max_minutes=max_minutes, progress_bar=True, **choices)
+    if reserved := choices.keys() & {"out", "max_minutes", "progress_bar"}:
+        raise InputError(f"{reserved.pop()} is no setting of a run.")
+    return choices
+
+
+@main.command()
+@click.option("--out", required=True, type=Path, metavar="RUN", help="The run folder; an existing one resumes.")
+@SETTINGS
+@click.option("--max-minutes", type=click.FloatRange(min=0), help="Save and stop after this long.")
+def train(out: Path, max_minutes: float | None, **settings: Any) -> None:
+    """Meta-train a method, keeping the weights that score best on validation classes."""
+    with running():
+        from metajax.core.metrics import decimals
+        from metajax.training.folder import RunFolder
+        from metajax.training.hosts import is_first
+
+        run = mj.recipes.train(out, max_minutes=max_minutes, progress_bar=True, **chosen(**settings))
+        pretraining = is_first() and not RunFolder(out).has_checkpoint()
+    if pretraining:
+        click.echo(f"{out}: stopped at step {run.step} of its pre-training. Run `metajax train --out {out}` to go on.")
+        return
     scores = [
-        f"validation {name.removeprefix('val_')} {value:.4f}"
+        f"validation {name.removeprefix('val_')} {value:.{decimals(value, 4)}f}"
         for line in run.history
         for name, value in line.items()
         if line["step"] == run.best_step and name.startswith("val_")
     ]
     click.echo(f"{out}: {run.step} steps; kept step {run.best_step} ({', '.join(scores) or 'no validation classes'})")
+
+
+@main.command()
+@click.argument("run", type=Path, required=False)
+@SETTINGS
+def spec(run: Path | None, **settings: Any) -> None:
+    """Print every setting of a RUN, or of a new run, as a file for `train --spec`."""
+    with running():
+        from metajax.runs.record import read_spec
+        from metajax.runs.training import spec_for
+        from metajax.training.folder import RunFolder
+
+        choices = chosen(**settings)
+        found = read_spec(RunFolder(run)) if run else None
+        if choices or not found:
+            found = spec_for(None, **(found.choices() if found else {}) | choices)
+        click.echo(json.dumps(found.choices(), indent=2))
+
+
+@main.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
+@click.argument("paper", required=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def reproduce(paper: str | None, arguments: tuple[str, ...]) -> None:
+    """List the papers, or show a PAPER's table and run the rows that follow its name."""
+    scripts = {file.stem: file for file in sorted(Path(str(files("metajax_papers"))).glob("[!_]*.py"))}
+    if paper in scripts:
+        sys.argv[1:] = arguments
+        runpy.run_path(str(scripts[paper]), run_name="__main__")
+        return
+    if paper not in (None, "-h", "--help"):
+        raise click.BadParameter(f"choose one of {', '.join(scripts)}.", param_hint="PAPER")
+    summaries = (
+        (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0] for file in scripts.values()
+    )
+    show({"Papers, for `metajax reproduce PAPER [ROW]...`": dict(zip(scripts, summaries, strict=True))})
 
 
 @main.command("eval")
@@ -78,7 +160,7 @@ def train(out: Path, max_minutes: float | None, extra: tuple[str, ...], **choice
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
     """Score a run's best weights on classes that it has not seen."""
-    with program():
+    with running():
         score = mj.recipes.open_run(run).evaluate(**choices)
     fields = {"ci95": score.ci95, "episodes": len(score.values), "transductive": score.transductive}
     click.echo(json.dumps({score.metric: score.mean, **fields}) if as_json else str(score))
@@ -93,7 +175,7 @@ def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
 @COLUMNS
 def fit(support: Path, out: Path, label: str, task: str, group: str, ignore: str, **choices: Any) -> None:
     """Make a classifier from a folder of pictures for each class, or from a CSV file."""
-    with program():
+    with running():
         from metajax.apps.classifier.classifier import require_replaceable
 
         require_replaceable(out)
@@ -115,7 +197,7 @@ def fit(support: Path, out: Path, label: str, task: str, group: str, ignore: str
 @click.option("--picture", type=Path, metavar="FILE.png", help="Draw each input beside its nearest examples.")
 def predict(file: Path, inputs: tuple[Path, ...], form: str | None, reject: bool, picture: Path | None) -> None:
     """Classify pictures, folders of them, or the rows of CSV files, with a FILE that fit wrote."""
-    with program():
+    with running():
         from metajax.apps.classifier import output
 
         if picture:
@@ -133,18 +215,19 @@ def predict(file: Path, inputs: tuple[Path, ...], form: str | None, reject: bool
 @click.option("--format", "form", type=click.Choice(list(tabulate.FORMATS)), default="markdown")
 def compare(runs: tuple[Path, ...], form: str, **choices: Any) -> None:
     """Score runs on the same episodes, against the first. Those that differ only in seed share a row."""
-    with program():
-        from metajax.runs.compare import as_rows
+    with running():
+        from metajax.runs.comparing import as_rows
 
         click.echo(tabulate.FORMATS[form](as_rows(mj.recipes.compare(runs, **choices))))
 
 
 @main.command()
 @click.argument("run", type=Path)
-def audit(run: Path) -> None:
+@click.option("--data", help="Where the run's data is now.")
+def audit(run: Path, data: str | None) -> None:
     """Look for leaks and wrong gradients in a run's learner and data. It exits with 1 if it finds any."""
-    with program():
-        report = mj.recipes.open_run(run).audit()
+    with running():
+        report = mj.recipes.open_run(run).audit(data)
     click.echo(str(report))
     raise SystemExit(1 if report.failed else 0)
 
@@ -154,7 +237,7 @@ def audit(run: Path) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1; 0 is any free one.")
 def demo(run: Path, port: int) -> None:
     """Serve a page on which you draw classes, and watch a run tell them apart."""
-    with program():
+    with running():
         from metajax.apps.demo import serve
 
         serve(run, port)
@@ -164,18 +247,20 @@ def demo(run: Path, port: int) -> None:
 @click.argument("method", required=False)
 def list_names(method: str | None) -> None:
     """Show the methods and data sets, or one METHOD's default settings."""
-    with program():
+    with running():
         from metajax.data.benchmarks.catalogue import CATALOGUE
         from metajax.runs.methods import method_named
+        from metajax.runs.spec import defaults
 
         if method:
+            recipe = method_named(method)
             sections = {
-                f"Defaults for {kind}": {name: str(value) for name, value in sorted(settings.items())}
-                for kind, settings in method_named(method).defaults.items()
+                f"Defaults for {kind}": {name: str(value) for name, value in sorted(defaults(recipe, kind).items())}
+                for kind in recipe.defaults
             }
         else:
             sections = {
-                "Methods": {name: method.summary for name, method in mj.recipes.METHODS.items()},
+                "Methods": {name: method.summary() for name, method in mj.recipes.METHODS.items()},
                 "Data": {
                     "sinusoid": "regression on sine waves; no download",
                     **{name: entry.summary for name, entry in CATALOGUE.items()},
@@ -184,6 +269,10 @@ def list_names(method: str | None) -> None:
                     "FILE.csv": "a row for each example, with a label column, or a task and a target column",
                 },
             }
+    show(sections)
+
+
+def show(sections: dict[str, dict[str, str]]) -> None:
     formatter = click.HelpFormatter()
     for title, rows in sections.items():
         with formatter.section(title):

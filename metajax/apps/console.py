@@ -1,28 +1,38 @@
 """How the command line and the experiment scripts behave as programs."""
 
 import gc
+import importlib
 import io
 import os
+import re
 import sys
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import click
 
 from metajax.core.errors import DivergenceError, InputError
 
 MOST_PIXELS = 500_000_000  # above any camera's; Pillow's own limit is below some phones'
+MOST_COMPILED_BYTES = 2**30
 
 
 @contextmanager
-def program() -> Iterator[None]:
-    """Use every core and host, keep compiled code between runs, and report a user's mistake as one message."""
+def program(imports: Sequence[str] = ()) -> Iterator[None]:
+    """Use every core and host, keep compiled code between runs, and report a user's mistake as one message.
+
+    Args:
+        imports: the user's own files or modules, which define methods.
+    """
     gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
     import jax
     from PIL import Image
 
-    from metajax.data.benchmarks.archives import cache_folder
+    from metajax.core.cache_folder import cache_folder, trim
     from metajax.training import hosts
     from metajax.training.devices import use_all_cores
 
@@ -30,13 +40,19 @@ def program() -> Iterator[None]:
     with suppress(InputError):  # called from a program that already uses JAX
         use_all_cores()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        compiled = cache_folder() / "compiled"
+        trim(compiled.glob("*"), MOST_COMPILED_BYTES)
+        jax.config.update("jax_compilation_cache_dir", str(compiled))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     try:
         hosts.join_hosts()
         if jax.distributed.is_initialized() and not hosts.is_first():
             sys.stdout = io.StringIO()  # every host has the same results, and the first prints them
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            for name in imports:
+                _import(name)
+            yield
     except BrokenPipeError:
         raise  # click ends quietly
     except Exception as error:
@@ -50,3 +66,26 @@ def program() -> Iterator[None]:
         if expected:
             raise click.ClickException(str(error)) from error
         raise
+
+
+def _import(name: str) -> None:
+    if name.endswith(".py"):
+        if not (file := Path(name).resolve()).is_file():
+            raise InputError(f"There is no file {name} to import.")
+        sys.path.insert(0, str(file.parent))
+        name = file.stem
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{name} cannot be imported: {error}.") from error
+
+
+def _show_warning(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+    """One plain line. JAX never replaces a compiled program that it cannot read, so that is deleted."""
+    from metajax.core.cache_folder import cache_folder, remove
+
+    if damaged := re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", str(message)):
+        for file in (cache_folder() / "compiled").glob(f"{damaged[1]}-*"):
+            remove(file)
+    else:
+        click.echo(f"Warning: {message}", err=True)

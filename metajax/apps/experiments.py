@@ -4,6 +4,7 @@ import json
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from metajax import runs as recipes
 from metajax.apps.console import program
 from metajax.core import storage
 from metajax.core.errors import InputError
-from metajax.core.learner import Learner
+from metajax.core.learner import Learner, given
+from metajax.core.metrics import decimals, standard
 from metajax.core.sources import Tasks
 from metajax.core.tabulate import as_markdown
 from metajax.training import hosts
@@ -47,10 +49,10 @@ class Trial(NamedTuple):
 
     def recipe(self, method: str, data: str, **choices: Any) -> recipes.Trained:
         """Train as the command line does, with any `choices`. Rows that make the same ones share a model."""
-        settings = recipes.resolve(method, data, seed=self.seed, **choices)
-        setup, name = recipes.setup(settings), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
-        run = self.train(name, setup, settings=recipes.lasting(settings))
-        return recipes.Trained(setup.learner, run.params, run.state, settings, run.best_step)
+        spec = recipes.resolve(method, data, seed=self.seed, **choices)
+        setup, name = recipes.setup(spec), "-".join([method, data, *(f"{k}={v}" for k, v in choices.items())])
+        run = self.train(name, setup, settings=recipes.lasting(spec))
+        return recipes.Trained(setup.learner, run.params, run.state, spec, run.best_step)
 
     def test(self, learner: Learner, run: Run | recipes.Trained | None, tasks: Tasks, episodes: int = 1_000) -> Score:
         """The score on test episodes that are the same for every learner. An untrained one has no `run`."""
@@ -72,25 +74,34 @@ class Row(NamedTuple):
     deviations: Sequence[str] = ()
 
 
-def by_recipe(
-    trial: Trial,
-    method: str,
-    data: str,
-    ways: int | None = None,
-    shots: int | None = None,
-    *,
-    test: Callable[[], Tasks] | None = None,
-    **choices: Any,
-) -> Score:
-    """Score `trial.recipe(method, data, **choices)` on `test()`, or else as `metajax eval` does.
+@dataclass(frozen=True)
+class Recipe:
+    """A row that is a spec: the command line's `method` on `data` with `choices`, scored as `metajax eval` does.
 
     A method with one output for each way is trained at `ways` and `shots`. Any other has one model for them all.
+
+    Attributes:
+        test: other tasks to score it on.
+        decays_with_steps: whether `--steps` shortens the decay of the rate too.
     """
-    episode = {"ways": ways, "shots": shots} if ways and recipes.METHODS[method].fixed_ways else {}
-    trained = trial.recipe(method, data, **episode, **choices)
-    if test:
-        return trial.test(trained.learner, trained, test())
-    return trained.evaluate(trial.episodes or 1_000, ways=ways, shots=shots)
+
+    method: str
+    data: str
+    ways: int | None = None
+    shots: int | None = None
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    test: Callable[[], Tasks] | None = None
+    decays_with_steps: bool = False
+
+    def settings(self, steps: int | None = None) -> dict[str, Any]:
+        episode = given(ways=self.ways, shots=self.shots) if recipes.METHODS[self.method].fixed_ways else {}
+        return {**episode, **self.choices, **(given(steps=steps, decay_steps=steps) if self.decays_with_steps else {})}
+
+    def __call__(self, trial: Trial) -> Score:
+        trained = trial.recipe(self.method, self.data, **self.settings(trial.steps))
+        if self.test:
+            return trial.test(trained.learner, trained, self.test())
+        return trained.evaluate(trial.episodes or 1_000, ways=self.ways, shots=self.shots)
 
 
 def measure(row: Row, trial: Trial) -> dict[str, Any]:
@@ -116,41 +127,63 @@ def measure(row: Row, trial: Trial) -> dict[str, Any]:
 
 
 def _figures(score: Score) -> dict[str, float]:
-    unit = 100 if score.metric == "accuracy" else 1
-    return {"measured": round(unit * score.mean, 4), "ci95": round(unit * score.ci95, 4)}
+    unit = 100 if score.meaning.percent else 1
+    digits = 4 if score.meaning.percent else decimals(score.mean, 4)
+    return {"measured": round(unit * score.mean, digits), "ci95": round(unit * score.ci95, digits)}
 
 
-def table(rows: Mapping[str, Row], results: Path) -> str:
-    """Markdown: each row's published number beside what its results file holds."""
-    lines = [["row", "published", "measured", "queries", "steps", "minutes", "hardware", "deviations"]]
+def table(rows: Mapping[str, Row], results: Path, yours: Mapping[str, list[Any]] | None = None) -> str:
+    """Markdown: each row's published number beside its recorded result, and beside the user's own results."""
+    lines = [
+        [
+            "row",
+            "published",
+            "measured",
+            *["yours"] * bool(yours),
+            "queries",
+            "steps",
+            "minutes",
+            "hardware",
+            "deviations",
+        ]
+    ]
     for name, row in rows.items():
         cells, file = ["not run", "", "", "", "", ""], results / f"{name}.json"
         if file.exists():
             result = json.loads(file.read_bytes())
-            metric, digits = ("%", 2) if result["metric"] == "accuracy" else (f" {result['metric']}", 3)
-            gains = [
-                f" ({gain['measured']:+.{digits}f} ± {gain['ci95']:.{digits}f} over {baseline})"
-                for baseline, gain in result.get("gain_over", {}).items()
-            ]
-            gains += [f"; {name} {value}" for name, value in result.get("also", {}).items()]
             share = f" of {row.paper_steps:,} ({result['steps'] / row.paper_steps:.0%})" if row.paper_steps else ""
             cells = [
-                f"{result['measured']:.{digits}f} ± {result['ci95']:.{digits}f}{metric}" + "".join(gains),
+                _shown(result),
                 "transductive" if result["transductive"] else "inductive",
                 f"{result['steps']:,}{share}",
                 f"{result['wall_seconds'] / 60:.1f}",
                 result["hardware"],
                 "; ".join(result["deviations"]),
             ]
+        if yours:
+            own = (f"{_shown(each)} (seed {each['seed']}, {each['steps']:,} steps)" for each in yours.get(name, ()))
+            cells.insert(1, "; ".join(own))
         lines.append([name, str(row.published or ""), *cells])
     return as_markdown(lines)
+
+
+def _shown(result: Mapping[str, Any]) -> str:
+    unit, digits = (
+        ("%", 2) if standard(result["metric"]).percent else (f" {result['metric']}", decimals(result["measured"]))
+    )
+    gains = [
+        f" ({gain['measured']:+.{digits}f} ± {gain['ci95']:.{digits}f} over {baseline})"
+        for baseline, gain in result.get("gain_over", {}).items()
+    ]
+    gains += [f"; {name} {value}" for name, value in result.get("also", {}).items()]
+    return f"{result['measured']:.{digits}f} ± {result['ci95']:.{digits}f}{unit}" + "".join(gains)
 
 
 def falls_short(result: Mapping[str, Any]) -> bool:
     """By over two points of accuracy, or by over a tenth of a loss."""
     published, measured = result["published"], result["measured"]
     return bool(published) and (
-        measured < published - 2 if result["metric"] == "accuracy" else measured > 1.1 * published
+        measured < published - 2 if standard(result["metric"]).percent else measured > 1.1 * published
     )
 
 
@@ -165,6 +198,7 @@ def main(
 ) -> None:
     """The command line of the script at that path. `figures` turns results by row into figures by name."""
     paper, count = Path(script).stem, click.IntRange(min=1)
+    recorded = Path(script).parent / "results" / paper
 
     @click.command(help="Run the named rows, and print the table. Every row runs for 'all', or for a budget alone.")
     @click.argument("names", nargs=-1, metavar="[ROW]...", type=click.Choice([*rows, "all"]))
@@ -173,10 +207,19 @@ def main(
     @click.option("--episodes", type=count, help="Test episodes, in place of the row's.")
     @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
     @click.option("--runs", type=Path, default=Path("runs"), help="Where models are kept and resumed.")
-    @click.option("--results", type=Path, default=Path(script).parent / "results", help="Where results go.")
-    def command(names: tuple[str, ...], runs: Path, results: Path, **options: Any) -> None:
+    @click.option("--results", type=Path, help="Where your results go.  [default: results, in the folder of --runs]")
+    @click.option("--record", is_flag=True, help="Make them the project's recorded results.")
+    @click.option("--spec", is_flag=True, help="Print a row's spec, for `metajax train --spec`, and run nothing.")
+    def command(
+        names: tuple[str, ...], runs: Path, results: Path | None, record: bool, spec: bool, **options: Any
+    ) -> None:
         every = "all" in names or (not names and (options["steps"] or options["max_minutes"]))
+        own = recorded if record else (results or runs / "results") / paper
         with program():
+            if spec:
+                return _print_spec([rows[name] for name in names if name in rows], options["seed"])
+            if (own.resolve() == recorded.resolve()) != record or (record and options["seed"]):
+                raise InputError(f"{recorded} holds the recorded results. Only --record writes there, with seed 0.")
             for name in rows if every else names:
                 click.echo(f"{paper} {name}", err=True)
                 try:
@@ -186,14 +229,30 @@ def main(
                         raise
                     click.echo(f"Not run: {error}", err=True)  # most often, its data is not at hand
                 else:
-                    _keep(result, results / paper / f"{name}.json")
-            stored = {file.stem: json.loads(file.read_bytes()) for file in (results / paper).glob("*.json")}
-            if figures and stored and hosts.is_first() and (names or every):
-                for name, figure in figures(stored).items():
-                    figure.savefig(results / paper / f"{name}.png", dpi=80)
-        click.echo(table(rows, results / paper))
+                    _keep(result, own / f"{name}{_seed_suffix(options['seed'])}.json")
+            stored = {file.stem: json.loads(file.read_bytes()) for file in sorted(own.glob("*.json"))}
+            suffix = _seed_suffix(options["seed"])
+            of_seed = {name: stored[name + suffix] for name in rows if name + suffix in stored}
+            if figures and of_seed and hosts.is_first() and (names or every):
+                for name, figure in figures(of_seed).items():
+                    figure.savefig(own / f"{name}{suffix}.png", dpi=80)
+        yours: dict[str, list[Any]] = {}
+        for stem, result in () if record else stored.items():
+            yours.setdefault(stem.removesuffix(_seed_suffix(result["seed"])), []).append(result)
+        return click.echo(table(rows, recorded, yours))
 
     command()
+
+
+def _seed_suffix(seed: int) -> str:
+    return f"-seed{seed}" if seed else ""
+
+
+def _print_spec(rows: list[Row], seed: int) -> None:
+    if len(rows) != 1 or not isinstance(recipe := rows[0].measure, Recipe):
+        raise InputError("Name one row that is a spec. Rows with a network or a protocol of their own are not.")
+    spec = recipes.resolve(recipe.method, recipe.data, seed=seed, **recipe.settings())
+    click.echo(json.dumps(spec.choices(), indent=2))
 
 
 def _keep(result: dict[str, Any], file: Path) -> None:
@@ -203,7 +262,7 @@ def _keep(result: dict[str, Any], file: Path) -> None:
     earlier = json.loads(file.read_bytes()) if file.exists() else result
     if any(result[effort] < earlier[effort] for effort in ("steps", "episodes")):
         click.echo(f"{result['metric']} {result['measured']} after {result['steps']} steps.")
-        click.echo(f"{file} holds a longer run and is kept; delete it, or pass --results, to record this one.")
+        click.echo(f"{file} holds a longer run and is kept; delete it, or pass --results, to keep this one.")
         return
     file.parent.mkdir(parents=True, exist_ok=True)
     storage.write_json(file, result)

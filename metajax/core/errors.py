@@ -27,3 +27,8 @@ def checking(expectation: str) -> Iterator[None]:
     except AssertionError as error:
         found = str(error).partition(" failed: ")[2] or str(error)
         raise InputError(f"{expectation} ({found.strip().rstrip('.')}.)") from error
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, as one sentence."""
+    return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".") + "."

@@ -261,19 +261,19 @@ def stacked(episodes: Sequence[Tree]) -> Tree:
 def _require_random(source: Source, name: str) -> None:
     """`sample` is traced once. Whatever it draws or reads in Python would be the same in every episode."""
 
-    def traced() -> Any:
-        return jax.make_jaxpr(lambda arguments: draw(source, *arguments))(arguments)
+    def sample(arguments: Tree) -> Tree:
+        return draw(source, *arguments)
 
     arguments = jax.random.key(0), source.init_state()
     try:
-        first, second = traced(), traced()
+        first, second = (tracing.digest(sample, arguments) for _ in range(2))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise InputError(
             f"{name}.sample cannot be compiled, since it needs its key's value. {USE_AN_ITERABLE}"
         ) from error
-    if not tracing.reads(lambda arguments: draw(source, *arguments), arguments):
+    if not tracing.reads(sample, arguments):
         raise InputError(f"{name}.sample ignores its key, so every episode would be the same. {USE_AN_ITERABLE}")
-    if not tracing.same_constants(first, second):
+    if first != second:
         raise InputError(f"{name}.sample also draws in Python, which would happen only once. {USE_AN_ITERABLE}")
 
 

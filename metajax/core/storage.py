@@ -23,14 +23,22 @@ PARTIAL = ".partial-"  # begins the name of a file that is being written, or tha
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in any error, such as a full disk's."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"Could not write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` once the block has succeeded."""
     partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, f"Could not write {path}: {error.strerror or error}") from error
+        with writing(path):
+            yield partial
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -87,7 +95,8 @@ def within(arrays: dict[str, np.ndarray], path: str) -> dict[str, np.ndarray]:
 def save(path: Path, tree: Tree, **details: Any) -> None:
     """One safetensors file, with JSON `details` and the format version in its metadata."""
     arrays = to_arrays(tree)
-    metadata = {"metajax": json.dumps({"format": FORMAT, "crc32": _checksum(arrays), **details})}
+    details = {"format": FORMAT, **details}
+    metadata = {"metajax": json.dumps({**details, "crc32": checksum(arrays, details)})}
     with replacing(path) as partial:
         partial.touch()
         usual = partial.stat().st_mode
@@ -107,16 +116,22 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, damaged or not a file that metajax saved ({error}).") from error
     check_format(details.get("format"), path)
-    if details.pop("crc32", None) != _checksum(arrays):
-        raise InputError(f"{path} is damaged: its arrays do not match their checksum.")
+    # Format 1's checksum covers only the arrays.
+    if details.pop("crc32", None) != checksum(arrays, details if details["format"] > 1 else None):
+        raise InputError(f"{path} is damaged: it does not match its checksum.")
     return arrays, details
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> int:
-    checksum = 0
+def checksum(arrays: dict[str, np.ndarray], details: Any) -> int:
+    """Of the arrays' contents and, if there are `details`, of those and of the arrays' names, shapes and types."""
+    found = 0
     for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
-    return checksum
+        found = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, found)
+    if details is None:
+        return found
+    header = {name: [array.shape, array.dtype.name] for name, array in arrays.items()}
+    # As it will be read back, with text for keys.
+    return zlib.crc32(json.dumps(json.loads(json.dumps([header, details])), sort_keys=True).encode(), found)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -1,6 +1,7 @@
 """Reading and rerunning the program that JAX traces from a function."""
 
 import functools
+import hashlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,23 +66,39 @@ def reads(function: Callable[[Tree], Tree], argument: Tree) -> bool:
     return any(jax.tree.leaves(dependence(function, argument)))
 
 
-def same_constants(first: Any, second: Any) -> bool:
-    """Whether two traces of one function caught the same values from Python."""
+def digest(function: Callable[..., Any], *example: Tree) -> str:
+    """A hash of what a function computes: its operations, their wiring, and the values that it took from Python."""
+    found = hashlib.sha256()
 
-    def constants(program: Any) -> list[Any]:
-        atoms = [atom for equation in equations(program.jaxpr) for atom in equation.invars]
-        literals = [atom.val for atom in (*atoms, *program.jaxpr.outvars) if isinstance(atom, core.Literal)]
-        inner = [value for equation in equations(program.jaxpr) for value in equation.params.values()]
-        held = [each for value in inner if isinstance(value, core.ClosedJaxpr) for each in value.consts]
-        return [*program.consts, *held, *literals]
+    def add_values(values: Any) -> None:
+        for value in values:
+            if not isinstance(value, jax.core.Tracer):
+                is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+                found.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
 
-    def same(a: Any, b: Any) -> bool:
-        if a is b or isinstance(a, jax.core.Tracer) or jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
-            return True
-        return np.array_equal(a, b, equal_nan=True)
+    def add_program(jaxpr: Any) -> None:
+        numbers: dict[Any, int] = {}
 
-    ours, theirs = ([np.asarray(c) if np.isscalar(c) else c for c in constants(each)] for each in (first, second))
-    return len(ours) == len(theirs) and all(map(same, ours, theirs))
+        def add_atoms(atoms: list[Any]) -> None:
+            add_values(atom.val for atom in atoms if isinstance(atom, core.Literal))
+            named = [(numbers.setdefault(atom, len(numbers)), atom.aval.str_short()) for atom in variables(atoms)]
+            found.update(repr(named).encode())
+
+        add_atoms([*jaxpr.constvars, *jaxpr.invars])
+        for equation in jaxpr.eqns:
+            plain = {name: value for name, value in equation.params.items() if name != "name" and _is_plain(value)}
+            found.update(repr((equation.primitive.name, sorted(plain.items()))).encode())
+            add_atoms([*equation.invars, *equation.outvars])
+            for value in equation.params.values():
+                add_values(value.consts if isinstance(value, core.ClosedJaxpr) else ())
+            for body in core.jaxprs_in_params(equation.params):
+                add_program(body)
+        add_atoms(jaxpr.outvars)
+
+    program = jax.make_jaxpr(lambda *arguments: function(*arguments))(*example)  # afresh, and not from a cache
+    add_values(program.consts)
+    add_program(program.jaxpr)
+    return found.hexdigest()[:16]
 
 
 def propagate(
@@ -190,6 +207,11 @@ def scan_roles(equation: Any) -> list[str]:
 
 def variables(atoms: list[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its `repr` is the same in every process."""
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
 
 
 def _scan_parts(equation: Any) -> tuple[int, int]:

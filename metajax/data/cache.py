@@ -3,6 +3,8 @@
 import math
 import os
 import tempfile
+import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +13,15 @@ from urllib.parse import quote
 import numpy as np
 from filelock import FileLock
 
+from metajax.core.cache_folder import cache_folder, remove, trim
 from metajax.core.errors import InputError
-from metajax.data.benchmarks.archives import cache_folder
 from metajax.data.benchmarks.official import Record
 from metajax.data.classes import Classes, by_class
 from metajax.data.inputs import images
 
-LAYOUT = 1  # raise it when decoding changes, and the arrays are made again
+LAYOUT = 2  # raise it when decoding changes, and the arrays are made again
 MIXED_SIZE = 84  # the side for a set whose pictures differ in size
+OWN_PREFIX, MOST_OWN_BYTES = "folder-", 16 * 2**30  # of users' folders other than the one in use
 FIELDS = ("x", "names", "counts", "splits", "groups")
 
 
@@ -30,20 +33,46 @@ class _Spooled(NamedTuple):
     place: tuple[int, tuple[int, ...], np.dtype]  # in the temporary file, with the picture's shape and type
 
 
-def decoded(name: str, size: int | None, records: Callable[[], Iterable[Record]]) -> tuple[Classes, np.ndarray]:
-    """A set's classes, and the official split of each example. `size` is the side to resize pictures to."""
-    folder = cache_folder() / f"arrays-{LAYOUT}" / f"{quote(name, safe='')}-{size or 'native'}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.parent / "lock"):  # several runs may start at once
-            if not folder.exists():
-                _write(folder, records(), size)
-    try:
+def decoded(
+    name: str, size: int | None, records: Callable[[], Iterable[Record]], version: str = "only"
+) -> tuple[Classes, np.ndarray]:
+    """A set's classes, and the official split of each example.
+
+    Args:
+        size: the side to resize pictures to.
+        version: changes when the set's files do. The arrays of a new version replace the old.
+    """
+    home = cache_folder() / f"arrays-{LAYOUT}" / f"{quote(name, safe='')}-{size or 'native'}"
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{home}.lock"):  # several runs may start at once
+        folder = home / version
+        if folder.exists() and not _is_whole(folder):
+            warnings.warn(f"The cached arrays in {folder} are damaged, and are made again.", stacklevel=2)
+            remove(folder)
+        if not folder.exists():
+            remove(home)
+            _write(folder, records(), size)
+            others = (entry for entry in home.parent.glob(f"{OWN_PREFIX}*") if entry.is_dir() and entry != home)
+            trim(others, MOST_OWN_BYTES)
         x, names, counts, splits, groups = (np.load(folder / f"{field}.npy", mmap_mode="r") for field in FIELDS)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"The cached arrays in {folder} are damaged ({error}). Delete that folder.") from error
     ids, groups = np.arange(len(names)), groups if len(groups) else None
     return Classes(x, np.array(counts), tuple(map(str, names)), ids, groups=groups), splits
+
+
+def _checksum(folder: Path) -> bytes:
+    found = 0
+    for field in FIELDS:
+        with (folder / f"{field}.npy").open("rb") as file:
+            while block := file.read(2**22):
+                found = zlib.crc32(block, found)
+    return str(found).encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / "crc32.txt").read_bytes() == _checksum(folder)
+    except FileNotFoundError:
+        return False
 
 
 def _arrays(records: Iterable[Record], size: int | None, folder: Path) -> tuple[np.ndarray, ...]:
@@ -86,12 +115,14 @@ def _resized(record: Record, size: int) -> Record:
 
 
 def _write(folder: Path, records: Iterable[Record], size: int | None) -> None:
+    folder.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         complete = Path(scratch) / "arrays"
         complete.mkdir()
         try:
             for field, array in zip(FIELDS[1:], _arrays(records, size, complete), strict=True):
                 np.save(complete / f"{field}.npy", array)
+            (complete / "crc32.txt").write_bytes(_checksum(complete))
         except OSError as error:
             raise OSError(error.errno, f"Could not prepare {folder}: {error.strerror or error}") from error
         complete.rename(folder)

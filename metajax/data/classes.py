@@ -1,6 +1,7 @@
 """Examples grouped by class, and their split into training, validation and test classes."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +25,7 @@ class Classes:
     ids: np.ndarray  # int[classes]: numbers that are unique across the splits of a data set
     rotations: int = 1  # 4 makes each quarter turn a class of its own
     groups: np.ndarray | None = None  # int[examples]: a patient, say, who is never in both support and query
+    groups_copies: bool = False  # whether exact copies within a class count as a group too
     origin: str | None = None  # if these are embeddings: the fingerprint of the examples behind them
 
     def __len__(self) -> int:
@@ -51,6 +53,29 @@ class Classes:
         digest.update(b"" if self.groups is None else self.groups.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """`uint64[examples]`: equal for exact copies."""
+        rows = (row for block in disk.blocks(self.x) for row in block)
+        return np.frombuffer(b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows), "<u8")
+
+    @cached_property
+    def kept_apart(self) -> np.ndarray | None:
+        """`int[examples]`: no number is in both the support set and the queries. It joins groups and copies."""
+        if not self.groups_copies:
+            return self.groups
+        contents = np.unique(self.digests, return_inverse=True)[1]
+        distinct, copies = np.unique(self.labels * len(contents) + contents, return_inverse=True)
+        if len(distinct) == len(copies):
+            return self.groups
+        if self.groups is None:
+            return copies
+        from scipy.sparse import coo_array, csgraph
+
+        groups = len(distinct) + np.unique(self.groups, return_inverse=True)[1]
+        links = coo_array((np.ones(len(copies)), (copies, groups)), (groups.max() + 1,) * 2)
+        return csgraph.connected_components(links, directed=False)[1][copies]
+
     def subset(self, names: Iterable[str]) -> "Classes":
         """Only the named classes, in their present order."""
         wanted = set(names)
@@ -60,7 +85,8 @@ class Classes:
         names = tuple(name for name in self.names if name in wanted)
         rows = kept[self.labels]
         groups = None if self.groups is None else self.groups[rows]
-        return Classes(disk.take(self.x, rows), self.counts[kept], names, self.ids[kept], self.rotations, groups)
+        x, counts, ids = disk.take(self.x, rows), self.counts[kept], self.ids[kept]
+        return replace(self, x=x, counts=counts, names=names, ids=ids, groups=groups, origin=None)
 
     def first(self, count: int) -> "Classes":
         """At most `count` examples of each class. A named set's examples are in no meaningful order."""
@@ -114,10 +140,10 @@ def from_arrays(x: Any, y: Any, groups: Any = None) -> Dataset:
 
     A fifth of the classes, and at least five, go to each of validation and test. With fewer than 15
     classes, half go to test and none to validation. `.all` keeps them together. Examples with the same
-    entry in `groups`, such as frames of one video, never fall on both sides of an episode. A large
+    entry in `groups`, such as frames of one video, and exact copies, never fall on both sides of an episode. A large
     `np.memmap` stays on disk.
     """
-    return held_out(by_class(x, y, groups))
+    return held_out(naming_contradictions(by_class(x, y, groups)))
 
 
 def by_class(x: Any, y: Any, groups: Any = None) -> Classes:
@@ -138,7 +164,22 @@ def by_class(x: Any, y: Any, groups: Any = None) -> Classes:
         if np.shape(groups) != y.shape:
             raise InputError(f"Expected one group for each of {len(y)} examples, not {np.shape(groups)}.")
         groups = np.unique(groups, return_inverse=True)[1][order]
-    return Classes(disk.take(x, order), counts, tuple(map(str, names)), np.arange(len(names)), groups=groups)
+    return Classes(
+        disk.take(x, order), counts, tuple(map(str, names)), np.arange(len(names)), groups=groups, groups_copies=True
+    )
+
+
+def naming_contradictions(classes: Classes) -> Classes:
+    """Warn of an example that is in two classes. Rows of few values can be so by right."""
+    order = np.argsort(classes.digests, kind="stable")
+    digests, labels = classes.digests[order], classes.labels[order]
+    if len(at := np.flatnonzero((digests[1:] == digests[:-1]) & (labels[1:] != labels[:-1]))):
+        first, second = (classes.names[label] for label in labels[at[0] : at[0] + 2])
+        count = len(np.unique(digests[at]))
+        warnings.warn(
+            f"{count} examples are in more than one class, such as one in {first!r} and {second!r}.", stacklevel=3
+        )
+    return classes
 
 
 def held_out(classes: Classes) -> Dataset:

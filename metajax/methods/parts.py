@@ -16,7 +16,7 @@ Lake, Salakhutdinov and Tenenbaum's (2015) idea; unlike their learner, this one 
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,13 @@ from jax import Array, lax
 
 from metajax.core import batches
 from metajax.core.errors import InputError, require_at_least
+from metajax.core.fields import Count
 from metajax.core.learner import Learner
 from metajax.core.types import Aux, Episode, Model, Tree
 from metajax.methods.metric.heads import Head, squared_distances
 from metajax.methods.metric.metric_based import metric_based
 from metajax.methods.metric.protonet import prototypes
+from metajax.methods.recipe import Method, Task, table
 from metajax.models.ops.rewrite import tuned
 
 CANVAS, STRIDE, SIDE = 28, 2, 7  # in pixels: the centred drawing, the gap between places, and a part
@@ -166,3 +168,22 @@ def _by_region(by_cell: Array) -> Array:
     centres = np.linspace(0.75, GRID // 2 - 1.75, REGIONS)[:, None]
     along = np.exp(-0.5 * np.square((np.arange(GRID // 2) - centres) / 0.75))
     return jnp.tensordot(np.kron(along, along).astype(by_cell.dtype), by_cell, 1)
+
+
+class Parts(Method, frozen=True):
+    """Describe a line drawing by which of `width` learned parts lie where."""
+
+    name = "parts"
+    fixed_ways = has_network = False
+    # Chosen on held-out background alphabets of Omniglot. A folder of drawings is read in colour, like photos.
+    defaults = table(
+        ("train_ways", "queries", "outer_rate", "tasks_per_step", "steps"),
+        characters=(20, 1, 0.015, 1, 2_000),
+        photos=(20, 1, 0.015, 1, 2_000),
+    )
+
+    width: Count = 48
+    norm: Literal["support"] = "support"  # it has no batch statistics, so queries never inform each other
+
+    def learner(self, task: Task) -> Learner:
+        return parts(self.width)

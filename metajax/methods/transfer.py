@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,28 @@ from jax import Array
 
 from metajax.core import adapters, batches, losses
 from metajax.core.errors import InputError, require_at_least
+from metajax.core.fields import Amount, Whole
 from metajax.core.inner_loop import InnerLoop
 from metajax.core.learner import Learner
 from metajax.core.metrics import ACCURACY
+from metajax.core.rules import stable_sgd
 from metajax.core.types import Aux, Episode, Tree
 from metajax.methods.gradient.maml import maml
 from metajax.methods.metric.heads import Head, unit
 from metajax.methods.metric.metric_based import MetricLearner, metric_based
 from metajax.methods.metric.protonet import protonet, prototypes
 from metajax.methods.norm import update_running
+from metajax.methods.recipe import Method, Task, by_kind, table
 from metajax.models.wrappers import flattened, with_head
 
 DEFAULT_INNER = optax.sgd(0.01, momentum=0.9)
+SUPERVISED = table(
+    ("model", "width", "train_ways", "steps"),
+    characters=("conv4", 64, 64, 2_000),
+    photos=("conv4", 64, 32, 10_000),
+    features=("mlp", 128, 32, 2_000),
+)
+SUPERVISED = by_kind(SUPERVISED, {"norm": "running", "queries": 1, "outer_rate": 3e-3, "tasks_per_step": 2})
 
 
 def pretraining(
@@ -138,3 +148,55 @@ def simple_shot(model: Any, ids: int, scale: float = 4.0, **options: Any) -> Lea
 
     centred, raw = (network._replace(apply=partial(apply, centre)) for centre in (True, False))
     return pretraining(protonet(centred, norm="running", **options), raw, ids)
+
+
+class _Baseline(Method, frozen=True):
+    defaults = SUPERVISED
+
+    norm: Literal["running"] = "running"  # it keeps the statistics of its pre-training
+
+
+class SimpleShot(_Baseline, frozen=True):
+    """Pre-train, then take the nearest mean of centred features."""
+
+    name = "simple-shot"
+    fixed_ways = False
+
+    def learner(self, task: Task) -> Learner:
+        return simple_shot(task.network(None), task.classes)
+
+
+class _NewHead(_Baseline, frozen=True):
+    defaults = by_kind(SUPERVISED, {"validation_episodes": 100})
+
+    inner_rate: Amount = 0.01
+    test_steps: Whole = 20
+
+
+class BaselinePlusPlus(_NewHead, frozen=True):
+    """Pre-train, then fit a cosine classifier."""
+
+    name = "baseline-plus-plus"
+    fixed_ways = False
+
+    def learner(self, task: Task) -> Learner:
+        inner = optax.sgd(self.inner_rate, momentum=0.9)
+        return baseline_plus_plus(task.network(None), task.classes, inner, self.test_steps)
+
+
+class FineTune(_NewHead, frozen=True):
+    """Pre-train, then train every weight on the task."""
+
+    name = "fine-tune"
+
+    def learner(self, task: Task) -> Learner:
+        return fine_tune(task.network(None), task.classes, task.ways, stable_sgd(self.inner_rate), self.test_steps)
+
+
+class MultiTask(_NewHead, frozen=True):
+    """Train under a head for each task, then fit a new head."""
+
+    name = "multi-task"
+
+    def learner(self, task: Task) -> Learner:
+        return multi_task(task.network(None), task.classes, task.ways, stable_sgd(self.inner_rate), self.test_steps)

@@ -1,43 +1,36 @@
 """A pretrained network, with the preprocessing that it expects and a cache of its embeddings."""
 
 import hashlib
-import io
 import itertools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from PIL import Image
 from tqdm import tqdm
 
 from metajax.core import storage
-from metajax.core.batches import as_inputs
-from metajax.data.inputs import images
-from metajax.data.benchmarks.archives import cache_folder
-from metajax.data.classes import Classes
+from metajax.core.cache_folder import cache_folder, trim
 from metajax.core.errors import InputError
-from metajax.models.wrappers import starting_from
-from metajax.models.ops.conv import on_cpu
-from metajax.training.devices import map_tasks
-from metajax.training.devices import plan
-from metajax.core.types import Network
-from metajax.core.types import Tree
-
-from os import PathLike
+from metajax.core.types import Network, Tree
+from metajax.data.classes import Classes
+from metajax.data.inputs import images
 from metajax.models.backbones.checkpoint import Preprocessing
 from metajax.models.backbones.hub import DEFAULT, read_backbone
+from metajax.models.ops.conv import on_cpu
+from metajax.models.wrappers import starting_from
+from metajax.training.devices import map_tasks, plan
 
 __all__ = ["DEFAULT", "Backbone", "load"]
 
 ACCELERATOR_BATCH = 64
-
+MOST_CACHED_BYTES = 2**28  # of embeddings
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,16 +64,16 @@ class Backbone:
 
     def embed_cropped(self, pictures: Iterable[np.ndarray]) -> np.ndarray:
         """`embed` for pictures that `preprocessing.cropped` has prepared."""
-        folder = cache_folder() / "embeddings-1" / self.revision
+        folder = cache_folder() / "embeddings-2" / self.revision
         folder.mkdir(parents=True, exist_ok=True)
         files: list[Path] = []
         known: dict[Path, Any] = {}
 
         def missing() -> Iterable[tuple[Path, np.ndarray]]:
             for picture in pictures:
-                files.append(file := folder / f"{hashlib.sha256(picture.tobytes()).hexdigest()[:32]}.npy")
-                with suppress(OSError, ValueError, EOFError):  # absent or damaged
-                    known[file] = np.load(file)
+                files.append(file := folder / f"{hashlib.sha256(picture.tobytes()).hexdigest()[:32]}.safetensors")
+                with suppress(InputError):  # absent or damaged
+                    known[file] = storage.load(file)[0]["z"]
                 if file not in known:
                     known[file] = None
                     yield file, picture
@@ -88,8 +81,7 @@ class Backbone:
         def keep(batch: list[tuple[Path, np.ndarray]], embeddings: Any) -> None:
             for (file, _), z in zip(batch, np.asarray(embeddings), strict=False):
                 known[file] = z
-                np.save(content := io.BytesIO(), z)
-                storage.write_bytes(file, content.getvalue())
+                storage.save(file, {"z": z})
 
         queue, running = iter(missing()), None
         while batch := list(itertools.islice(queue, self.batch_size)):
@@ -100,6 +92,7 @@ class Backbone:
             running = started
         if running:
             keep(*running)
+            trim(folder.parent.glob("*/*"), MOST_CACHED_BYTES)
         return np.array([known[file] for file in files])
 
     @cached_property

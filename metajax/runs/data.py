@@ -1,37 +1,43 @@
-"""A data set as a recipe sees it: its kind, and episodes in the shape that a run's model takes."""
+"""A data set as a run sees it: its kind, and episodes in the form that the run's model takes."""
 
-from dataclasses import replace
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
+
 from metajax import data
-from metajax.data.benchmarks import catalogue
-from metajax.data.inputs import images
-from metajax.data.inputs import tables
-from metajax.data.classes import held_out
 from metajax.core.errors import InputError
-from metajax.runs.method import CHARACTERS
-from metajax.runs.method import FEATURES
-from metajax.runs.method import PHOTOS
-from metajax.runs.method import REGRESSION
-from metajax.runs.method import TEXT
-from metajax.runs.method import Settings
 from metajax.core.sources import Tasks
+from metajax.data.benchmarks import catalogue
+from metajax.data.classes import held_out
+from metajax.data.inputs import preparation, tables
+from metajax.methods.recipe import Kind
+from metajax.runs.spec import Contents, Source, Spec
 
 SINUSOID = "sinusoid"
 TEST_QUERIES = 5  # for each class, where the classes are large enough; more only narrows the interval
 REGRESSION_TEST_QUERIES = 100
-ROLES = ("label", "task", "group", "ignore")  # the settings that name a table's columns
 
 
 class Data(NamedTuple):
-    name: str
+    source: Source  # with a table's columns named
     splits: data.Dataset | None  # sinusoids have none
-    facts: Settings  # what a run records of it
+    kind: Kind
+    inputs: preparation.Preparation
+
+    @property
+    def fingerprint(self) -> str:
+        return self.splits.train.fingerprint if self.splits else SINUSOID
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self.kind, self.inputs, self.fingerprint, len(self.splits.all) if self.splits else 0)
 
     def tasks(self, split: str, ways: int, shots: int, queries: int | None = None, usual: int | None = None) -> Tasks:
         """Without `queries`, the `usual` number for a test, or as many as the smallest class allows."""
-        regression = self.facts["kind"] == REGRESSION
+        regression = self.kind == "regression"
         usual = usual or (REGRESSION_TEST_QUERIES if regression else TEST_QUERIES)
         if self.splits is None:
             return data.sinusoids(shots, queries or usual)
@@ -42,55 +48,73 @@ class Data(NamedTuple):
                 return data.regression_episodes(classes, shots, queries)
             return data.episodes(classes, ways, shots, queries)
         except InputError as error:
-            raise InputError(f"{self.name}, split {split}: {error}") from error
+            raise InputError(f"{self.source.name}, split {split}: {error}") from error
 
 
-def open_data(name: str, settings: Settings) -> Data:
-    """Load it as `settings` say. A table that they have no scaling for is scaled by its training split."""
-    if name == SINUSOID:
-        return Data(name, None, {"kind": REGRESSION, "example_shape": [1]})
-    if catalogue.is_table(name):
-        return _open_table(name, settings)
-    splits = data.load(name, size=settings.get("size") or None)
+def open_data(source: Source) -> Data:
+    """For a new run, whose preparation of inputs comes from the training split."""
+    if catalogue.is_table(source.name):
+        return _open_table(source, None)
+    if source.label or source.task or source.group or source.ignore:
+        raise InputError(f"label, task, group and ignore name columns of a CSV file, which {source.name} is not.")
+    if source.name == SINUSOID:
+        return Data(source, None, "regression", preparation.Arrays((1,)))
+    splits = data.load(source.name, size=source.size or None)
     shape = splits.all.x.shape[1:]
-    kind = TEXT if name == "ptb" else FEATURES if len(shape) != 3 else CHARACTERS if shape[-1] == 1 else PHOTOS
-    return Data(name, splits, {"kind": kind, "example_shape": list(shape)})
+    if len(shape) != 3:
+        return Data(source, splits, "text" if source.name == "ptb" else "features", preparation.Arrays(shape))
+    return Data(source, splits, "characters" if shape[-1] == 1 else "photos", preparation.Pictures.of(splits.train.x))
 
 
-def open_for_run(name: str, settings: Settings) -> Data:
-    """Any data set, made to fit the model of a run."""
-    shape, foreign = settings["example_shape"], name != settings["data"]
-    pictures = foreign and len(shape) == 3
-    opened = open_data(name, {**settings, "size": shape[0]} if pictures else settings)
-    if pictures and opened.splits and len(opened.facts["example_shape"]) == 3:
-        classes = opened.splits.all
-        splits = replace(opened.splits, all=replace(classes, x=images.with_channels(classes.x, shape[-1])))
-        opened = Data(name, splits, {**opened.facts, "example_shape": list(splits.all.x.shape[1:])})
-    if (opened.facts["kind"] == REGRESSION) != (settings["kind"] == REGRESSION):
-        raise InputError(f"A model for {settings['data']} cannot be used on {name}: only one is a regression.")
-    if opened.facts["example_shape"] != list(shape):
-        found = tuple(opened.facts["example_shape"])
-        raise InputError(f"The model takes examples of shape {tuple(shape)}, but {name} has {found}.")
+def open_for_run(spec: Spec, name: str | None = None) -> Data:
+    """The run's own data, or any other, prepared as the run's inputs are."""
+    inputs, source = spec.contents.inputs, msgspec.structs.replace(spec.source, name=name or spec.source.name)
+    foreign = source.name != spec.source.name
+    if not foreign and is_path(source.name) and not Path(source.name).exists():
+        raise InputError(f"The run's data is no longer at {source.name}. Say where it is now, with --data.")
+    if catalogue.is_table(source.name):
+        opened = _open_table(source, inputs if isinstance(inputs, preparation.Rows) else None)
+    elif foreign and isinstance(inputs, preparation.Pictures):
+        opened = _prepared(open_data(Source(source.name, max(inputs.shape[:2]))), inputs)
+    else:
+        opened = open_data(Source(source.name, source.size))
+    if (opened.kind == "regression") != spec.regression:
+        raise InputError(f"A model for {spec.source.name} cannot be used on {source.name}: only one is a regression.")
+    if opened.inputs.shape != inputs.shape:
+        raise InputError(
+            f"The model takes examples of shape {inputs.shape}, but {source.name} has {opened.inputs.shape}."
+        )
     return opened
+
+
+def is_path(name: str) -> bool:
+    return name != SINUSOID and not catalogue.is_named(name)
 
 
 def absolute(name: str) -> str:
     """A path in a form that still holds when the run is opened from another folder."""
     path = Path(name).expanduser()
-    return name if name == SINUSOID or catalogue.is_named(name) or not path.exists() else str(path.resolve())
+    return str(path.resolve()) if is_path(name) and path.exists() else str(name)
 
 
-def _open_table(name: str, settings: Settings) -> Data:
-    table = tables.read(Path(name).expanduser())
-    label, task, group, ignore = (settings.get(role, "") for role in ROLES)
-    ignored = [] if "features" in settings else tables.Columns.listed(ignore)
-    columns = table.roles(tables.Columns(label, task, group, ignored, settings.get("features", ())))
+def _prepared(opened: Data, inputs: preparation.Pictures) -> Data:
+    if not (opened.splits and isinstance(opened.inputs, preparation.Pictures)) or opened.inputs == inputs:
+        return opened
+    x = np.stack([inputs(picture) for picture in opened.splits.all.x])
+    return opened._replace(splits=_with_examples(opened.splits, x), inputs=inputs)
+
+
+def _open_table(source: Source, rows: preparation.Rows | None) -> Data:
+    table = tables.read(Path(source.name).expanduser())
+    ignored = [] if rows else tables.Columns.listed(source.ignore)
+    columns = table.roles(
+        tables.Columns(source.label, source.task, source.group, ignored, rows.features if rows else ())
+    )
     splits = held_out(table.classes(columns))
-    scaling = tables.Scaling(*settings["scaling"]) if "scaling" in settings else tables.Scaling.of(splits.train.x)
-    facts = {
-        "kind": REGRESSION if columns.task else FEATURES,
-        "example_shape": [len(columns.features)],
-        **columns._replace(ignore=ignore)._asdict(),
-        "scaling": list(scaling),
-    }
-    return Data(name, replace(splits, all=replace(splits.all, x=scaling(splits.all.x))), facts)
+    rows = rows or preparation.Rows.of(tuple(columns.features), splits.train.x)
+    source = msgspec.structs.replace(source, label=columns.label, task=columns.task, group=columns.group)
+    return Data(source, _with_examples(splits, rows(splits.all.x)), "regression" if columns.task else "features", rows)
+
+
+def _with_examples(splits: data.Dataset, x: np.ndarray) -> data.Dataset:
+    return dataclasses.replace(splits, all=dataclasses.replace(splits.all, x=x))

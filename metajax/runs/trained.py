@@ -1,121 +1,75 @@
-"""Training a recipe into a folder, and opening that folder again."""
+"""A run folder as a model."""
 
 import math
-import time
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from msgspec.structs import replace
 
 from metajax.core import storage
-from metajax.data.benchmarks.catalogue import CATALOGUE
-from metajax.data.benchmarks.catalogue import load
-from metajax.core.errors import InputError
-from metajax.runs.data import ROLES
-from metajax.runs.data import Data
-from metajax.runs.data import absolute
-from metajax.runs.data import open_for_run
-from metajax.runs.method import REGRESSION
-from metajax.runs.method import Settings
-from metajax.runs.methods import method_named
-from metajax.runs.settings import DERIVED
-from metajax.runs.settings import held_out_tasks
-from metajax.runs.settings import lasting
-from metajax.runs.settings import like
-from metajax.runs.settings import missing_pretraining
-from metajax.runs.settings import resolve
-from metajax.runs.settings import setup
-from metajax.training.audit import Audit
-from metajax.training.audit import audit
-from metajax.training.score import Score
+from metajax.core.errors import InputError, require_at_least
+from metajax.core.learner import Learner
+from metajax.core.metrics import MSE
+from metajax.core.sources import Tasks
+from metajax.core.types import Batch, Episode, Tree
+from metajax.data.inputs import preparation
+from metajax.runs import seen
+from metajax.runs.data import Data, absolute, open_for_run
+from metajax.runs.record import read_spec
+from metajax.runs.resolving import held_out_tasks
+from metajax.runs.spec import Spec
+from metajax.training.audit import Audit, audit
 from metajax.training.evaluate import evaluate
 from metajax.training.folder import RunFolder
-from metajax.training.train import Run
-from metajax.core.types import Batch
-from metajax.core.types import Episode
-from metajax.core.learner import Learner
-from metajax.core.sources import Tasks
-from metajax.core.types import Tree
-
-NOT_CHOICES = (*DERIVED, "key", "log_every", "training_data", "validation_data")
-SHARED_WITH_PRETRAINING = (*ROLES, "data", "size", "seed", "model", "width", "bfloat16", "ways", "validation_episodes")
-
-
-def train(
-    out: str | PathLike[str],
-    method: str | None = None,
-    data: str | None = None,
-    *,
-    max_minutes: float | None = None,
-    progress_bar: bool | None = None,
-    **choices: Any,
-) -> Run:
-    """Train `method` on `data` in the folder `out`. A run that is there supplies what is not chosen."""
-    folder = RunFolder(out)
-    choices = {
-        name: value
-        for name, value in {"method": method, "data": data and absolute(data), **choices}.items()
-        if value is not None
-    }
-    if folder.has_checkpoint():
-        record = _recipe_record(folder)
-        stored = {name: value for name, value in record["settings"].items() if name not in NOT_CHOICES}
-        folder.require_same({name: like(stored[name], choices[name], name) for name in choices if name in stored})
-        choices = {**stored, "steps": record["steps"], **choices}
-    if not {"method", "data"} <= choices.keys():
-        raise InputError("A new run needs a method and a data set. `metajax list` shows them.")
-    began, settings = time.monotonic(), resolve(**choices)
-    if first_method := missing_pretraining(settings):
-        first = resolve(first_method, **{name: choices[name] for name in SHARED_WITH_PRETRAINING if name in choices})
-        first["steps"] = min(first["steps"], settings["steps"] if "steps" in choices else math.inf)
-        choices["pretrained"] = f"{folder.path.resolve()}-pretrained"
-        options = {"max_minutes": max_minutes, "progress_bar": progress_bar}
-        run = setup(first).train(folder=choices["pretrained"], settings=lasting(first), **options)
-        if run.step < first["steps"]:
-            return run
-        settings = resolve(**choices)
-    left = None if max_minutes is None else max_minutes - (time.monotonic() - began) / 60
-    return setup(settings).train(folder=out, settings=lasting(settings), max_minutes=left, progress_bar=progress_bar)
+from metajax.training.score import Score
 
 
 class Trained(NamedTuple):
-    """A recipe's learner with its best weights, which come from outer step `step`."""
+    """A spec's learner with its best weights, which come from outer step `step`."""
 
     learner: Learner
     params: Tree
     state: Tree
-    settings: Settings
+    spec: Spec
     step: int
+    folder: Path | None = None
 
     @property
     def most_ways(self) -> float:
         """Infinite, unless the model has one output for each way."""
-        return self.settings["ways"] if method_named(self.settings["method"]).fixed_ways else math.inf
+        return self.spec.episodes.ways if self.spec.method.fixed_ways else math.inf
 
     def inductive(self) -> "Trained":
         """With the support set's statistics, if the run is transductive and so needs a batch of queries."""
-        if self.settings["norm"] != "transductive":
+        if not self.learner.transductive:
             return self
-        settings = {**self.settings, "norm": "support"}
-        return self._replace(learner=method_named(settings["method"]).learner(settings), settings=settings)
+        spec = replace(self.spec, method=self.spec.method.inductive())
+        if (learner := spec.learner()).transductive:
+            raise InputError(f"{spec.method.name} lets queries inform each other, so it cannot answer one at a time.")
+        return self._replace(learner=learner, spec=spec)
 
     def evaluate(self, episodes: int = 1_000, *, seed: int = 0, **choices: Any) -> Score:
         """The score on `tasks(**choices)`. A table's error is in the square of its target's own unit."""
-        score = evaluate(
-            self.learner, self.params, self.tasks(**choices), episodes, jax.random.key(seed), state=self.state
+        tasks = self.tasks(**choices)
+        return self.in_own_units(
+            evaluate(self.learner, self.params, tasks, episodes, jax.random.key(seed), state=self.state)
         )
-        return self.in_own_units(score)
 
-    def audit(self) -> Audit:
-        """Check the learner, its training episodes and its data's splits."""
-        data = open_for_run(self.settings["data"], self.settings)
-        tasks = data.tasks("train", self.settings["ways"], self.settings["shots"], self.settings["queries"])
-        return audit(self.learner, tasks, self.params, state=self.state, splits=data.splits)
+    def audit(self, data: str | None = None) -> Audit:
+        """Check the learner, its training episodes and its data's splits. `data` says where that has moved to."""
+        opened, episodes = self._own_data(data), self.spec.episodes
+        tasks = opened.tasks("train", episodes.ways, episodes.shots, episodes.queries)
+        return audit(self.learner, tasks, self.params, state=self.state, splits=opened.splits)
 
     def in_own_units(self, score: Score) -> Score:
-        scaled = score.metric == "mse" and "scaling" in self.settings
-        return score._replace(values=score.values * self.settings["scaling"][1][-1] ** 2) if scaled else score
+        inputs = self.spec.contents.inputs
+        if isinstance(inputs, preparation.Rows) and score.meaning.measure is MSE.measure:
+            return score._replace(values=score.values * inputs.deviation[-1] ** 2)
+        return score
 
     def tasks(
         self,
@@ -124,63 +78,67 @@ class Trained(NamedTuple):
         ways: int | None = None,
         shots: int | None = None,
         queries: int | None = None,
+        new_classes: bool = False,
     ) -> Tasks:
-        """The run's own kind of episode, but for what is given."""
-        settings = self.settings
-        ways, shots = (settings[name] if n is None else n for name, n in (("ways", ways), ("shots", shots)))
+        """The run's own kind of episode, except for what is given.
+
+        Classes of other `data` that the run has trained on are refused. `new_classes` declares that classes with
+        the same names as those are different ones.
+        """
+        if ways is not None and self.spec.regression:
+            raise InputError("The run is a regression, whose episodes have no ways.")
+        require_at_least(2, ways=ways)
+        ways, shots = ways or self.spec.episodes.ways, self.spec.episodes.shots if shots is None else shots
         if ways > self.most_ways:
-            raise InputError(f"The model has {settings['ways']} outputs, too few for {ways}-way episodes.")
-        opened = open_for_run(data or settings["data"], settings)
-        if split in ("val", "test"):
-            _require_unseen(settings, opened, split, named=data is not None)
-        return held_out_tasks(settings, opened, split, ways, shots, queries)
+            raise InputError(f"The model has {self.most_ways} outputs, too few for {ways}-way episodes.")
+        opened = self._own_data(None) if data is None else open_for_run(self.spec, absolute(data))
+        if opened.splits and data is not None:
+            own = opened.fingerprint == self.spec.contents.fingerprint
+            if not own and (trained_on := self._seen()):
+                trained_on.require_none_of(getattr(opened.splits, split), f"the {split} classes of {data}", new_classes)
+        return held_out_tasks(self.spec, self.learner, opened, split, ways, shots, queries)
+
+    def _own_data(self, name: str | None) -> Data:
+        opened = open_for_run(self.spec if name is None else self.spec.at(absolute(name)))
+        if opened.fingerprint != self.spec.contents.fingerprint:
+            raise InputError(
+                f"{opened.source.name} has changed since training, so its held-out classes may be ones that the run "
+                "has seen. Train again, or name it with --data to score it as other data."
+            )
+        return opened
+
+    def _seen(self) -> seen.Seen | None:
+        """A folder of format 1, or one that a script trained, has no record. Its data may still tell."""
+        if self.folder and (self.folder / seen.FILE).exists():
+            return seen.Seen.load(self.folder)
+        try:
+            splits = self._own_data(None).splits
+        except InputError as error:
+            warnings.warn(f"The run's training classes are unknown, and may be among these. {error}", stacklevel=3)
+            return None
+        return seen.Seen.of(splits.train) if splits else None
 
 
 def open_run(path: str | PathLike[str]) -> Trained:
-    """The best weights of a folder that `train` wrote. It needs no data."""
+    """The best weights of a folder that `train` wrote. It needs no data. Its spec has the steps that were taken."""
     folder = RunFolder(path)
-    settings = _recipe_record(folder)["settings"]
+    spec = read_spec(folder)
     if not folder.has_checkpoint():
         raise InputError(f"{folder.path} has no weights yet: its training has saved no step.")
     arrays, details = storage.load(folder.weights_file)
-    return restored(settings, arrays, folder.weights_file, details["step"])
+    spec = spec.with_steps(folder.steps_taken() or spec.outer.steps)
+    return restored(spec, arrays, folder.weights_file, details["step"])._replace(folder=folder.path)
 
 
-def restored(settings: Settings, arrays: dict[str, Any], source: Path, step: int = 0) -> Trained:
-    """A recipe's learner, with the stored arrays of its params and state."""
-    learner = method_named(settings["method"]).learner({**settings, "pretrained": ""})  # that run is not needed now
+def restored(spec: Spec, arrays: dict[str, Any], source: Path, step: int = 0) -> Trained:
+    """A spec's learner, with the stored arrays of its params and state."""
+    learner, count = spec.learner(), spec.episodes.ways
 
     def untrained() -> Tree:
-        count, regression = settings["ways"], settings["kind"] == REGRESSION
-        labels = jax.numpy.zeros((count, 1)) if regression else jax.numpy.arange(count)
-        batch = Batch(jax.numpy.zeros((count, *settings["example_shape"])), labels, ways=None if regression else count)
+        x = jnp.zeros((count, *spec.contents.inputs.shape), int if spec.contents.kind == "text" else float)
+        batch = Batch(x, jnp.zeros((count, 1))) if spec.regression else Batch(x, jnp.arange(count), ways=count)
         params = learner.init(jax.random.key(0), Episode(batch, batch))
         return {"params": params, "state": learner.init_state and learner.init_state(params, Episode(batch, batch))}
 
     stored = jax.device_put(storage.from_arrays(arrays, jax.eval_shape(untrained), source))
-    return Trained(learner, stored["params"], stored["state"], settings, step)
-
-
-def _require_unseen(settings: Settings, data: Data, split: str, named: bool) -> None:
-    """Held-out classes must still be held out, though a folder may be edited and benchmarks overlap."""
-    own, other = settings["data"], data.name
-    if data.splits is None:
-        return
-    if not named:
-        trained_on = settings.get("training_data", [None])[0]
-        if trained_on and not trained_on.startswith(data.splits.train.fingerprint):
-            raise InputError(
-                f"{own} has changed since training, so its {split} classes may be ones that the run has seen. "
-                "Train again, or name it as the data to score it all the same."
-            )
-        return
-    same_images = {own, other} <= CATALOGUE.keys() and CATALOGUE[own].source == CATALOGUE[other].source
-    if same_images and (seen := set(load(own).train.names) & set(getattr(data.splits, split).names)):
-        raise InputError(f"Training on {own} has seen {len(seen)} of the {split} classes of {other}.")
-
-
-def _recipe_record(folder: RunFolder) -> dict[str, Any]:
-    record = folder.record()
-    if not {"method", "kind"} <= record["settings"].keys():
-        raise InputError(f"{folder.path} was trained by a script with its own learner, so use that script.")
-    return record
+    return Trained(learner, stored["params"], stored["state"], spec, step)

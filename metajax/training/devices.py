@@ -29,11 +29,14 @@ def use_all_cores() -> None:
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if chosen:
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    from joblib import cpu_count
+
+    cores = cpu_count()  # within a container's quota
     try:
-        jax.config.update("jax_num_cpu_devices", cores or 1)
+        jax.config.update("jax_num_cpu_devices", cores)
     except RuntimeError as error:
         raise InputError("Call use_all_cores() before the first JAX operation of the program.") from error
+    os.environ.setdefault("PJRT_NPROC", str(cores))  # the threads that the devices share, so few tasks use all cores
     # XLA aborts if one device waits 40 seconds for another, as in a long step or on a sleeping laptop.
     patience = [
         f"--xla_cpu_collective_call_{kind}={10**8}"
@@ -81,6 +84,8 @@ def plan(tasks: int, one_task: Tree, devices: Devices = None, micro_batch: int |
     if isinstance(devices, int) and not 0 < devices <= jax.device_count():
         raise InputError(f"{devices} devices were asked for, but JAX has {jax.device_count()}.")
     available = jax.devices()[:devices] if devices is None or isinstance(devices, int) else devices
+    if (devices is None or isinstance(devices, int)) and jax.process_count() == 1:
+        available = available[:tasks]  # a device with no task would only be waited for
     each = math.ceil(tasks / len(available))
     if micro_batch is None:
         # A CPU core is fastest when its one task stays in cache.

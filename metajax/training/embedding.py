@@ -48,15 +48,21 @@ def embedder(learner: Learner, source: Source, devices: Devices) -> Callable[[Tr
         raise InputError("Only a metric learner embeds tasks, and only those of data.episodes or variable_episodes.")
     pool = source.pool
     count = len(pool.x) * pool.rotations
+    spread = plan(count, None, devices)
 
     def one_batch(shared: Tree, numbers: Array) -> Array:
         params, state, pool = shared
         return learner.embed(params, pool.turned(*jnp.divmod(numbers, pool.rotations)), state)
 
-    @partial(jax.jit, out_shardings=plan(count, None, devices).everywhere)
+    @partial(jax.jit, out_shardings=spread.everywhere)
     def embed_all(params: Tree, state: Tree, pool: Any) -> Array:
         numbers = jnp.minimum(jnp.arange(math.ceil(count / BATCH) * BATCH), count - 1).reshape(-1, BATCH)
-        z = map_tasks(one_batch, (params, state, pool), numbers, plan(len(numbers), None, devices, micro_batch=1))
+        z = map_tasks(
+            one_batch, (params, state, pool), numbers, plan(len(numbers), None, spread.devices, micro_batch=1)
+        )
         return z.reshape(numbers.size, -1)[:count].reshape(len(pool.x), pool.rotations, -1)
 
-    return lambda params, state: replace(source, pool=replace(pool, x=embed_all(params, state, pool), embedded=True))
+    def embedded(params: Tree, state: Tree) -> Source:
+        return replace(source, pool=replace(pool, x=embed_all(*spread.replicate((params, state, pool))), embedded=True))
+
+    return embedded

@@ -61,7 +61,7 @@ class Evaluator:
             self._learner.require("Scoring, unless there is a test,", "adapt", "predict")
         self._episodes = min(episodes, self._source.count or episodes)
         self._chunk = math.ceil(self._episodes / math.ceil(self._episodes / CHUNK))
-        self._devices, self._micro_batch, self._spread = devices, micro_batch, plan(self._chunk, None, devices)
+        self._micro_batch, self._spread = micro_batch, plan(self._chunk, None, devices)
         self._held: list[tuple[int, Tree]] | None = None
         self._on_examples = self._compiled(self._learner)
 
@@ -112,7 +112,7 @@ class Evaluator:
 
     @cached_property
     def _embed(self) -> Callable[[Tree, Tree], Source]:
-        return embedder(self._learner, self._source, self._devices)
+        return embedder(self._learner, self._source, self._spread.devices)
 
     def _chunks(self) -> Iterator[tuple[int, Tree]]:
         """How many episodes each compiled call scores, and those episodes if an iterable gives them."""
@@ -139,7 +139,7 @@ class Evaluator:
         @partial(jax.jit, out_shardings=self._spread.everywhere)
         def run_chunk(params: Tree, state: Tree, source: Source, key: Array, first: int, fed: Tree) -> Tree:
             size = self._chunk if fed is None else len(jax.tree.leaves(fed)[0])
-            layout = plan(size, (params, episode_shapes(source)), self._devices, self._micro_batch)
+            layout = plan(size, (params, episode_shapes(source)), self._spread.devices, self._micro_batch)
             return map_tasks(one_episode, (params, state, source, key), (first + jnp.arange(size), fed), layout)
 
         return run_chunk

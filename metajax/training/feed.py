@@ -40,7 +40,7 @@ class Feed:
 
     @contextmanager
     def running(self) -> Iterator["Feed"]:
-        threading.Thread(target=self._read, args=[jax.config.jax_enable_x64], daemon=True).start()
+        threading.Thread(target=self._read, args=[jax.config.read("jax_enable_x64")], daemon=True).start()
         try:
             yield self
         finally:

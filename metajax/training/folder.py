@@ -1,9 +1,8 @@
 """A run on disk: its settings, checkpoints, logs and best weights."""
 
-import functools
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -11,12 +10,15 @@ from typing import Any
 
 import filelock
 import jax
+import msgspec
 import numpy as np
 
 from metajax.core import storage
 from metajax.core.adapters import paths
 from metajax.core.errors import InputError
 from metajax.core.types import Tree
+from metajax.training.board import Board
+from metajax.training.program import Program
 
 PACKAGES = ("metajax", "jax", "flax", "optax", "numpy")
 KEPT_CHECKPOINTS = 2
@@ -27,6 +29,16 @@ def versions() -> dict[str, str]:
     return {package: version(package) for package in PACKAGES}
 
 
+class Record(msgspec.Struct, frozen=True):
+    """The contents of run.json."""
+
+    format: int
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    steps: int  # the most that have been asked for
+    program: Program | None = None
+
+
 class RunFolder:
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
@@ -34,49 +46,74 @@ class RunFolder:
         self.metrics_file, self.frozen_file = self.path / "metrics.jsonl", self.path / "frozen.safetensors"
         self._frozen_saved = False
 
-    def record(self) -> dict[str, Any]:
-        """The contents of run.json."""
+    def record(self) -> Record:
         if not self.record_file.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.record_file.name}.")
         try:
-            record = json.loads(self.record_file.read_bytes())
-            found, _ = record["format"], record["settings"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.record_file} is damaged ({error!r}).") from error
-        storage.check_format(found, self.record_file)
-        return record
+            content = json.loads(self.record_file.read_bytes())
+            if isinstance(content, dict) and "settings" in content and isinstance(content.get("format"), int):
+                storage.check_format(content["format"], self.record_file)
+            record = msgspec.convert(content, Record)
+        except (json.JSONDecodeError, UnicodeDecodeError, msgspec.ValidationError) as error:
+            raise InputError(f"{self.record_file} is damaged, or is another program's ({error}).") from error
+        checksum = content.pop("crc32", None)
+        if (checksum is not None or record.format > 1) and checksum != storage.checksum({}, content):
+            raise InputError(f"{self.record_file} is damaged: it does not match its checksum.")
+        return _without_masks(record) if record.format == 1 else record
 
-    def require_same(self, settings: dict[str, Any]) -> None:
-        """Refuse to continue a run under other settings."""
-        stored, settings = self.record()["settings"], json.loads(json.dumps(settings))
-        changes = [
-            f"{name} was {stored.get(name)} and is now {value}"
-            for name, value in settings.items()
-            if stored.get(name) != value
-        ]
-        if changes:
-            raise InputError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
-                "Use the same settings to resume it, or another folder."
-            )
+    def conflict(self, differences: list[str]) -> InputError:
+        return InputError(
+            f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
+            "Use the same settings to resume it, or another folder."
+        )
 
     @contextmanager
-    def training(self, settings: dict[str, Any], steps: int) -> Iterator[None]:
+    def training(self, settings: dict[str, Any], steps: int, program: Program | None = None) -> Iterator[None]:
         """Create the run, or check that it is the same one, and keep other processes out of it."""
-        if not self.record_file.exists() and (self.path.is_file() or any(self.path.glob("[!.]*"))):
+        with self._locked():
+            record = Record(storage.FORMAT, json.loads(json.dumps(settings)), versions(), steps, program)
+            if self.has_checkpoint():
+                stored = self.record()
+                if differences := _differences(stored, record):
+                    raise self.conflict(differences)
+                record = msgspec.structs.replace(
+                    record,
+                    settings=stored.settings | record.settings,
+                    versions=stored.versions,
+                    steps=max(steps, stored.steps),
+                    program=program and program.continuing(stored.program),
+                )
+            self._write(record)
+            yield
+
+    def begin(self, settings: dict[str, Any], steps: int) -> None:
+        """Create the run, for training that will come later."""
+        with self.training(settings, steps):
+            pass
+
+    def amend(self, settings: dict[str, Any]) -> None:
+        """Record the run's settings in other words, which the caller has found to mean the same."""
+        with self._locked():
+            stored = self.record()
+            self._write(msgspec.structs.replace(stored, format=storage.FORMAT, settings=stored.settings | settings))
+
+    def _locked(self) -> Any:
+        if self.record_file.exists():
+            self.record()  # another program's file of that name is refused
+        elif self.path.is_file() or any(self.path.glob("[!.]*")):
             raise InputError(f"{self.path} exists and is not a run folder. Choose a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            return filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout as error:
             raise InputError(f"Another process is training in {self.path}.") from error
-        with lock:
-            record = {"format": storage.FORMAT, "settings": settings, "versions": versions(), "steps": steps}
-            if self.has_checkpoint():
-                self.require_same(settings)
-                record = {**self.record(), "steps": max(steps, self.record()["steps"])}
-            storage.write_json(self.record_file, record)
-            yield
+
+    def _write(self, record: Record) -> None:
+        content = msgspec.to_builtins(record)
+        storage.write_json(self.record_file, {**content, "crc32": storage.checksum({}, content)})
+
+    def steps_taken(self) -> int:
+        return max((int(file.stem) for file in self.checkpoints()), default=0)
 
     def has_checkpoint(self) -> bool:
         return self.weights_file.exists() or bool(self.checkpoints())
@@ -123,24 +160,36 @@ class RunFolder:
             partial.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
 
     @contextmanager
-    def logging(self, first_step: int) -> Iterator[Any]:
+    def logging(self, first_step: int) -> Iterator[Callable[[Line], None]]:
         """A function that appends one line, to metrics.jsonl and for TensorBoard."""
-        with ExitStack() as stack:
-            file = stack.enter_context(self.metrics_file.open("a", encoding="utf-8"))
+        board = Board(self.path / "tensorboard", first_step)
 
-            @functools.cache
-            def board() -> Any:
-                from tensorboardX import SummaryWriter  # up to two seconds, which the first step need not wait for
+        def log(line: Line) -> None:
+            with storage.writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
+                print(json.dumps(line), file=file)
+            with storage.writing(board.folder):
+                board.add(int(line["step"]), {name: value for name, value in line.items() if name != "step"})
 
-                folder = str(self.path.resolve() / "tensorboard")
-                return stack.enter_context(SummaryWriter(folder, purge_step=first_step, flush_secs=10))
-
-            def log(line: Line) -> None:
-                print(json.dumps(line), file=file, flush=True)
-                for name in line.keys() - {"step"}:
-                    board().add_scalar(name, line[name], line["step"])
-
+        with closing(board):
             yield log
+
+
+def _differences(stored: Record, new: Record) -> list[str]:
+    old = stored.settings
+    names = [name for name in new.settings if name in old or stored.format > 1]  # a later format records more
+    changed = [name for name in names if old.get(name) != new.settings[name]]
+    found = [f"{name} was {old.get(name)} and is now {new.settings[name]}" for name in changed]
+    return found or (new.program.differences(stored.program) if new.program and stored.program else [])
+
+
+def _without_masks(record: Record) -> Record:
+    """Format 1 also recorded the shapes of labels and masks, and whether there are masks has since changed."""
+    settings = dict(record.settings)
+    for name in ("training_data", "validation_data"):
+        if settings.get(name):
+            fingerprint, shapes, *rest = settings[name]
+            settings[name] = [fingerprint, [shape for shape in shapes if len(shape) > 1], *rest]
+    return msgspec.structs.replace(record, settings=settings)
 
 
 def _frozen_apart(arrays: dict[str, Any], template: Tree, frozen: Tree) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -45,6 +45,10 @@ def least(*values: int) -> list[int]:
     return multihost_utils.process_allgather(np.array(values, np.int32)).min(0).tolist()
 
 
+def wait_for_all() -> None:
+    least(0)
+
+
 def from_first(tree: Tree) -> Tree:
     """The first host's arrays, bit for bit, on every host."""
     if jax.process_count() == 1:

@@ -15,6 +15,7 @@ from metajax.core.types import Metrics, Tree
 from metajax.training import hosts
 from metajax.training.callbacks import Callback, Event, StopTraining
 from metajax.training.folder import Line, RunFolder
+from metajax.training.program import Program
 from metajax.training.score import Score
 from metajax.training.trainer import Progress
 
@@ -61,13 +62,15 @@ class Journal:
         return time.monotonic() - self._began
 
     @contextmanager
-    def opened(self, progress: Progress, totals: Metrics, settings: dict[str, Any], steps: int) -> Iterator[Progress]:
+    def opened(
+        self, progress: Progress, totals: Metrics, settings: dict[str, Any], steps: int, program: Program | None
+    ) -> Iterator[Progress]:
         """The progress to go on from: the folder's last checkpoint, if there is one."""
         self._best, self.totals = Best(np.array(0), np.array(-np.inf), progress.learned, progress.state), totals
         if self.folder is None:
             yield self._shared(progress)
             return
-        with self.folder.training(settings, steps):
+        with self.folder.training(settings, steps, program):
             if self.folder.has_checkpoint():
                 progress = self._restored(self.folder, progress)
                 print(f"resuming from step {progress.step}", file=sys.stderr)

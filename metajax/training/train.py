@@ -26,8 +26,9 @@ from metajax.training.callbacks import Callback
 from metajax.training.devices import Devices
 from metajax.training.evaluate import Evaluator
 from metajax.training.feed import Feed
-from metajax.training.folder import Line, RunFolder
+from metajax.training.folder import Line, RunFolder, versions
 from metajax.training.journal import Journal
+from metajax.training.program import program_of
 from metajax.training.step import Stepper
 from metajax.training.trainer import Progress, trainer
 
@@ -108,9 +109,14 @@ def train(
     if validate:
         validate.require_direction(progress.params, progress.state)
     run_folder = RunFolder(folder) if folder is not None and hosts.is_first() else None
+    program = program_of(training, progress, versions(), drawn=params is None) if run_folder else None
     journal = Journal(run_folder, validate, log_every, validate_every, callbacks)
 
-    with journal.opened(progress, totals, settings, steps) as progress, _held_signals() as caught, ExitStack() as stack:
+    with (
+        journal.opened(progress, totals, settings, steps, program) as progress,
+        _held_signals() as caught,
+        ExitStack() as stack,
+    ):
         step, stream = int(progress.step), training.source.stream
         feed = stream and stack.enter_context(Feed(stream, tasks_per_step, step, steps).running())
         bar = stack.enter_context(_bar(step, steps, progress_bar))
@@ -135,6 +141,7 @@ def train(
             in_time = time.monotonic() < deadline
             stride, uninterrupted, going = hosts.least(stride, not caught, in_time and not (ended or journal.stopped))
         best = journal.close(progress, validate=bool(uninterrupted and not failure))
+        hosts.wait_for_all()  # a scheduler kills every host once one has ended, though the first may still be saving
     if failure:
         raise failure
     weights = adapters.fill(best.params, progress.frozen), best.state
@@ -161,7 +168,7 @@ def _ran_out(step: int, steps: int, tasks_per_step: int) -> InputError | None:
 
 
 def _describe(source: Source) -> list[Any]:
-    shapes = [list(leaf.shape) for leaf in jax.tree.leaves(episode_shapes(source))]
+    shapes = [list(leaf.shape) for leaf in jax.tree.leaves(episode_shapes(source)) if leaf.ndim > 1]
     return [source.fingerprint, shapes]
 
 

@@ -103,13 +103,13 @@ def one_method(name):
 
     import metajax as mj
     from metajax.core.learner import given
+    from metajax.runs.resolving import setup_from
     from metajax.training.evaluate import Evaluator
     from metajax.training.step import Stepper
 
     mj.use_all_cores()
-    key, settings = jax.random.key(0), mj.recipes.resolve(name, "omniglot")
-    settings.pop("pretrained", None)  # random weights take as long
-    setup = mj.recipes.setup(settings)
+    key = jax.random.key(0)
+    setup = setup_from(mj.recipes.resolve(name, "omniglot"), None)  # random weights take as long as pre-trained ones
     stepper = Stepper(mj.trainer(setup.learner, setup.tasks, setup.optimizer, setup.tasks_per_step))
     progress, totals, _ = stepper.advance(*stepper.start(key), 1)
     (params, state), episode = jax.device_get((progress.params, progress.state)), setup.validation.sample(key)

@@ -1,5 +1,10 @@
 import json
+import os
 import shutil
+import socketserver
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -10,6 +15,7 @@ import pytest
 from PIL import Image
 
 import metajax as mj
+from tests.data.test_folders import write
 from tests.helpers import KEY, assert_close, assert_identical, random_episode
 
 # Written by scripts/benchmark/backbones.py, from transformers and timm with their own preprocessing.
@@ -39,7 +45,9 @@ def test_embeddings_are_cached_and_a_damaged_one_is_made_again(tiny_backbone, tm
     first = backbone.embed(PICTURES)
     vars(again)["forward"] = None
     assert_identical(again.embed(PICTURES[::-1]), first[::-1])
-    next(tmp_path.rglob("*.npy")).write_bytes(b"")
+    empty, zeroed, *_ = tmp_path.rglob("*.safetensors")
+    empty.write_bytes(b"")
+    zeroed.write_bytes(zeroed.read_bytes()[:-8] + bytes(8))
     assert_identical(backbone.embed(PICTURES), first)
 
 
@@ -63,3 +71,45 @@ def test_a_folder_that_is_no_backbone_or_has_changed_is_named(tiny_backbone, tmp
     (folder / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(mj.InputError, match="is a bert"):
         mj.backbones.load(folder)
+
+
+def test_shards_and_a_classifiers_checkpoint_give_the_same_features(tiny_backbone, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    transformers.Dinov2ForImageClassification.from_pretrained(tiny_backbone).save_pretrained(
+        tmp_path, max_shard_size="5KB"
+    )
+    shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert_close(mj.backbones.load(tmp_path).embed(PICTURES), mj.backbones.load(tiny_backbone).embed(PICTURES))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"do_center_crop": False, "size": {"height": 16, "width": 16}}, {"do_normalize": False}, {"do_rescale": False}],
+)
+def test_the_processors_settings_are_obeyed_as_transformers_obeys_them(changes, tiny_backbone, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    file = shutil.copytree(tiny_backbone, tmp_path / "copy") / "preprocessor_config.json"
+    file.write_text(json.dumps(settings := json.loads(file.read_text()) | changes))
+    theirs = transformers.BitImageProcessorPil(**settings)(list(PICTURES), return_tensors="np").pixel_values
+    ours = mj.backbones.load(file.parent).preprocessing
+    assert_close(
+        ours.normalised(np.stack([ours.cropped(p) for p in PICTURES])), theirs.transpose(0, 2, 3, 1), atol=1e-3
+    )
+
+
+def test_a_dropped_connection_to_the_hub_is_one_message(tmp_path):
+    class Drop(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(4096)
+
+    write(tmp_path / "support", "cat/1.png", "dog/1.png")
+    with socketserver.TCPServer(("127.0.0.1", 0), Drop) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_address[1]}", "no_proxy": "127.0.0.1", "HF_HOME": "hub"}
+        program = "import time; time.sleep = lambda _: None; import metajax.apps.cli as cli; cli.main()"
+        command = [sys.executable, "-c", program, "fit", "support", "--out=file"]
+        result = subprocess.run(command, env=os.environ | env, cwd=tmp_path, capture_output=True, text=True)
+        server.shutdown()
+    assert "could not be had from Hugging Face" in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr

@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import os
+import sys
 import threading
 
 import numpy as np
@@ -40,16 +41,21 @@ def served(tmp_path, monkeypatch):
             if entry is None:
                 return self.send_error(404)
             content, length = entry if isinstance(entry, tuple) else (entry, len(entry))
-            self.send_response(200)
-            self.send_header("Content-Length", str(length))
+            start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(length - start))
+            if start:
+                self.send_header("Content-Range", f"bytes {start}-{length - 1}/{length}")
             self.end_headers()
-            return self.wfile.write(content)
+            return self.wfile.write(content[start:])
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(sources, "MNIST_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("METAJAX_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
+        monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 1000)
         monkeypatch.delenv("METAJAX_ARCHIVES", raising=False)
         yield files
         server.shutdown()
@@ -62,7 +68,6 @@ def test_downloads_once_and_then_needs_neither_network_nor_tfds(served, capsys):
     ) == sorted((int(label), image.tobytes()) for label, image in zip(LABELS, IMAGES, strict=True))
     assert capsys.readouterr().out == ""
     served.clear()
-    assert mj.data.load("mnist", size=14).test.x.shape == (20, 14, 14, 1)
     python("-c", "import sys; sys.modules['tensorflow_datasets'] = None; import metajax; metajax.data.load('mnist')")
 
 
@@ -72,11 +77,10 @@ def test_downloads_once_and_then_needs_neither_network_nor_tfds(served, capsys):
         (b"<!DOCTYPE html><title>Quota exceeded</title>", "HTML page"),
         (b"", "empty"),
         (idx(IMAGES, 16)[:5000], "truncated"),
-        ((idx(IMAGES, 16)[:5000], 9000), "truncated at 5000 of 9000"),
         (idx(IMAGES // 2, 16), "not the official"),
         (None, "404"),
     ],
-    ids=["html", "empty", "short file", "dropped connection", "other pixels", "missing"],
+    ids=["html", "empty", "short file", "other pixels", "missing"],
 )
 def test_a_bad_download_is_named_and_not_cached(served, content, cause):
     good, served[TRAIN_IMAGES] = served[TRAIN_IMAGES], content
@@ -84,6 +88,21 @@ def test_a_bad_download_is_named_and_not_cached(served, content, cause):
         mj.data.load("mnist")
     served[TRAIN_IMAGES] = good
     assert len(mj.data.load("mnist").all.x) == 40
+
+
+def test_a_dropped_download_goes_on_from_where_it_stopped(served):
+    good = served[TRAIN_IMAGES]
+    served[TRAIN_IMAGES] = good[:5000], len(good)
+    with pytest.raises(mj.InputError, match=f"Could not download .*{TRAIN_IMAGES}"):
+        mj.data.load("mnist")
+    served[TRAIN_IMAGES] = bytes(5000) + good[5000:]  # of use only to a client that has the start
+    assert len(mj.data.load("mnist").all.x) == 40
+
+
+def test_a_benchmark_needs_no_package_that_only_linux_has(served, tmp_path, monkeypatch):
+    for name in ("array_record", "tensorflow_datasets", "tensorflow"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert mj.data.load("mnist", size=14).test.x.shape == (20, 14, 14, 1)
 
 
 def test_local_archives_in_another_order_give_the_same_data(served, tmp_path, monkeypatch):
@@ -112,6 +131,21 @@ def test_mini_imagenet_from_a_folder(tmp_path, monkeypatch):
     last.write_bytes(good)
     data = mj.data.load("mini-imagenet")
     assert [split.x.shape for split in (data.train, data.val, data.test)] == [(n, 84, 84, 3) for n in (64, 16, 20)]
+
+
+def test_mini_imagenet_as_links_to_named_folders_of_png_but_not_as_pickles(tmp_path, monkeypatch):
+    monkeypatch.setenv("METAJAX_ARCHIVES", str(tmp_path))
+    monkeypatch.setenv("METAJAX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sources, "MINI_IMAGENET_PER_CLASS", 1)
+    (tmp_path / "mini-imagenet").mkdir()
+    (tmp_path / "mini-imagenet" / "mini-imagenet-cache-train.pkl").touch()
+    with pytest.raises(mj.InputError, match="can run any code"):
+        mj.data.load("mini-imagenet")
+    for wnid in splits.MINI_IMAGENET_TRAIN + splits.MINI_IMAGENET_VAL + splits.MINI_IMAGENET_TEST:
+        (tmp_path / wnid).mkdir()
+        Image.new("L", (9, 9)).save(tmp_path / wnid / "1.png")
+        (tmp_path / "mini-imagenet" / f"{wnid}_finch").symlink_to(tmp_path / wnid)
+    assert mj.data.load("mini-imagenet").test.names == tuple(splits.MINI_IMAGENET_TEST)
 
 
 @pytest.mark.parametrize("name", ["omnigolt", "tfds:no_such_set", "tfds:someone:else"])

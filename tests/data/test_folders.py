@@ -58,8 +58,8 @@ def test_palette_and_cmyk():
     assert_close(decoded(Image.fromarray(PICTURE).convert("CMYK"), "JPEG", quality=100), PICTURE, atol=4)
 
 
-def write(root, *paths):
-    for shade, path in enumerate(paths):
+def write(root, *paths, first_shade=0):
+    for shade, path in enumerate(paths, first_shade):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (5, 7), (shade,) * 3).save(root / path, "WEBP", lossless=True)  # whatever the suffix
     return root
@@ -83,7 +83,7 @@ def test_an_untidy_folder_or_zip_equals_a_clean_one(tmp_path):
     zipped = shutil.make_archive(tmp_path / "zipped", "zip", untidy.parent)
     assert len({mj.data.load(path).all.fingerprint for path in (clean, untidy, zipped)}) == 1
     assert mj.data.load(zipped).all.names == ("café", "dog")
-    write(clean, "dog/c.png")
+    write(clean, "dog/c.png", first_shade=9)
     assert mj.data.load(clean).all.counts.tolist() == [2, 3]
     assert mj.data.load(clean, per_class=1).all.counts.tolist() == [1, 1]
 
@@ -91,9 +91,13 @@ def test_an_untidy_folder_or_zip_equals_a_clean_one(tmp_path):
 def test_split_folders_hold_out_classes_and_never_share_one(tmp_path):
     data = mj.data.load(write(tmp_path / "by class", "train/a/1.png", "train/b/1.png", "valid/c/1.png", "Test/d/1.png"))
     assert (data.train.names, data.val.names, data.test.names) == (("a", "b"), ("c",), ("d",))
-    data = mj.data.load(
-        write(tmp_path / "by example", *(f"{part}/{name}/1.png" for part in ("train", "test") for name in "ab"))
+    with pytest.raises(mj.InputError, match="'b' is in both the train and the test folder"):
+        mj.data.load(write(tmp_path / "by class", "Test/b/1.png", first_shade=9))
+    by_example = write(
+        tmp_path / "by example", *(f"{part}/{name}/1.png" for part in ("train", "test") for name in "ab")
     )
+    with pytest.warns(UserWarning, match="merged and split by class"):
+        data = mj.data.load(by_example)
     assert (sorted(data.train.names + data.test.names), data.test.counts.tolist()) == (["a", "b"], [2])
 
 

@@ -107,7 +107,9 @@ def stand_in(tmp_path, monkeypatch):
         for shade, name in enumerate(folders):
             (tmp_path / "images" / name).mkdir(parents=True)
             for i in range(2):
-                Image.new("L", (4, 4), shade).save(tmp_path / "images" / name / f"{i}.png")
+                picture = Image.new("L", (4, 4), shade)
+                picture.putpixel((3, 3), 100 + i)  # or the two would be copies
+                picture.save(tmp_path / "images" / name / f"{i}.png")
         return tmp_path / "images"
 
     return write
@@ -130,6 +132,16 @@ def test_a_published_split_finds_its_classes_however_they_are_spelt(stand_in):
     ) == {frozenset({1, 2, 3, 4})}
     with pytest.raises(mj.InputError, match="rose"):
         mj.data.meta_dataset("vgg_flower", "train", folder, size=4)
+
+
+def test_fungis_folders_are_matched_by_their_words_and_not_their_numbers(stand_in):
+    names = ["0002.Abortiporus biennis", "0001.Agaricus arvensis", "0000.Cortinarius malicorius"]
+    spec = {"classes_per_split": {"TRAIN": 1, "VALID": 0, "TEST": 2}, "class_names": dict(enumerate(names))}
+    folder = stand_in(
+        "fungi", spec, ["10000_Abortiporus_biennis", "10052_Agaricus_arvensis", "2_Cortinarius_malicorius"]
+    )
+    tasks = mj.data.meta_dataset("fungi", "test", folder, size=4, min_ways=2, max_ways=2, max_support=8)
+    assert shades(tasks) == {frozenset({1, 2})}
 
 
 def test_imagenet_episodes_span_one_node_of_the_hierarchy(stand_in):

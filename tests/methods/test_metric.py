@@ -173,11 +173,11 @@ def test_tempering_divides_squared_distances_by_the_root_of_the_width():
 
 @pytest.mark.parametrize("method", ["protonet", "proto-maml"])
 def test_the_default_for_photographs_starts_near_chance(method):
-    settings = {**mj.recipes.METHODS[method].defaults["photos"], "kind": "photos"}
+    spec = mj.recipes.resolve(method, "glyphs", ways=3, **mj.recipes.METHODS[method].defaults["photos"])
     episode = random_episode((64, 64, 3), shots=1, queries=1)
 
     def first_loss(**changes):
-        learner = mj.recipes.METHODS[method].learner({**settings, **changes})
+        learner = spec.changed(changes).learner()
         return jax.jit(lambda: learner.loss(learner.init(KEY, episode), episode, KEY)[0])()
 
     assert first_loss() < 3 < first_loss(tempered=False)  # chance is log 3

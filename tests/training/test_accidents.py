@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from tensorboardX.record_writer import RecordWriter
 
 import metajax as mj
 from tests.helpers import assert_close, assert_identical, metajax
@@ -54,3 +56,12 @@ def test_a_damaged_file_is_named(file, command, run):
     result = metajax(f"{command} {run}")
     assert f"{file} is" in result.stderr
     assert "damaged" in result.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_tensorboard_is_a_message(run, monkeypatch):
+    start = RecordWriter.__init__
+    monkeypatch.setattr(RecordWriter, "__init__", lambda writer, path: start(writer, "/dev/full"))
+    result = metajax(f"train --steps 4 --out {run}")
+    assert "No space left" in result.stderr.splitlines()[-1]
+    assert mj.recipes.open_run(run).step >= 2

@@ -22,7 +22,7 @@ metajax.apps.cli.main(sys.argv[1:])
 """
 
 
-def launch(tmp_path, steps):
+def launch(tmp_path, steps, program=PROGRAM):
     """Each host has a folder of its own, as without a shared disk."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -34,7 +34,7 @@ def launch(tmp_path, steps):
         env = {**os.environ, "METAJAX_HOSTS": f"127.0.0.1:{port},2,{index}", "JAX_PLATFORMS": "cpu"}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         hosts.append(
-            subprocess.Popen([sys.executable, "-c", PROGRAM, *command], cwd=tmp_path / str(index), env=env, **output)
+            subprocess.Popen([sys.executable, "-c", program, *command], cwd=tmp_path / str(index), env=env, **output)
         )
     return hosts
 
@@ -64,6 +64,34 @@ def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
     assert_close(mj.recipes.open_run(folder).params, alone.params, 1e-3, 1e-4)
     logged = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert_close(*([line.get("loss") or line["val_mse"] for line in lines] for lines in (logged, alone.history)), 1e-3)
+
+
+SLOW_LAST_SAVE = """
+import time, metajax.training.journal as journal
+close = journal.Journal.close
+def slowly(self, *arguments, **options):
+    time.sleep(2 if self.folder else 0)
+    best = close(self, *arguments, **options)
+    open("saved", "w").close()
+    return best
+journal.Journal.close = slowly
+"""
+
+
+def test_after_sigterm_no_host_ends_before_the_first_has_saved(tmp_path):
+    hosts = launch(tmp_path, 10**6, SLOW_LAST_SAVE + PROGRAM)
+    try:
+        while not (tmp_path / "0/run/best.safetensors").exists():
+            assert hosts[0].poll() is None, hosts[0].stderr.read()
+            time.sleep(0.02)
+        for host in hosts:
+            host.terminate()
+        hosts[1].wait(200)
+        assert (tmp_path / "0/saved").exists()
+    finally:
+        for host in hosts:
+            host.kill()
+            host.communicate()
 
 
 def test_a_malformed_setting_is_named(monkeypatch):

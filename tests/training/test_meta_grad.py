@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 import metajax as mj
 from metajax.training.devices import plan
-from tests.helpers import KEY, assert_close, meta_gradient, random_episode, stack
+from tests.helpers import KEY, assert_close, meta_gradient, python, random_episode, stack
 
 
 def adapts_to_its_task(params, task, key, state, carry):
@@ -51,3 +53,14 @@ def test_mistakes_are_named():
 def test_cpu_devices_share_one_copy_of_the_data():
     shards = plan(1, None).replicate(jnp.arange(2**21)).addressable_shards
     assert len(shards) > len({shard.data.unsafe_buffer_pointer() for shard in shards}) == 1
+
+
+def test_no_device_is_used_that_would_have_no_task():
+    assert [len(plan(tasks, None).devices) for tasks in (1, 2, 9)] == [1, 2, min(9, jax.device_count())]
+
+
+def test_a_containers_quota_limits_the_devices():
+    program = (
+        "import os, jax, metajax; os.cpu_count = lambda: 64; metajax.use_all_cores(); print(jax.device_count('cpu'))"
+    )
+    assert python("-c", program, env=os.environ | {"LOKY_MAX_CPU_COUNT": "1"}).stdout.strip() == "1"

@@ -16,8 +16,9 @@ from metajax.apps.classifier.inputs import Encoded, Input, Pictures, Rows
 from metajax.core import storage
 from metajax.core.errors import DivergenceError, InputError
 from metajax.core.types import Batch, Tree
-from metajax.data.inputs import folders, tables
+from metajax.data.inputs import folders, preparation, tables
 from metajax.methods.metric.heads import unit
+from metajax.runs.spec import stored_spec
 from metajax.runs.trained import Trained, restored
 from metajax.training.evaluate import predictor
 
@@ -133,9 +134,9 @@ class Classifier:
             require_replaceable(Path(path)),
             {"examples": self.examples, "run": self.run and {"params": self.run.params, "state": self.run.state}},
             classes=self.names,
-            **{type(self.reader).__name__.lower(): dataclasses.asdict(self.reader)},
+            **_stored_reader(self.reader),
             preprocessing=backbone.preprocessing._asdict() if backbone else None,
-            run=self.run and self.run.settings,
+            run=self.run and self.run.spec.flat(),
             calibration=self.calibration and self.calibration._asdict(),
             scores=self.scores,
         )
@@ -175,8 +176,7 @@ class Classifier:
                 raise InputError(f"There were no examples of the task {task!r} when fitting.")
             own, asked = y == self.names.index(task), encoded.tasks == task
             values[asked] = self._outputs(adapt(Batch(x[own], targets[own])), encoded.x[asked])[:, 0]
-        mean, deviation = self.reader.scaling
-        return (mean[-1] + deviation[-1] * values).tolist()
+        return (self.reader.columns.mean[-1] + self.reader.columns.deviation[-1] * values).tolist()
 
 
 def load_classifier(path: str | PathLike[str]) -> Classifier:
@@ -184,14 +184,32 @@ def load_classifier(path: str | PathLike[str]) -> Classifier:
     arrays, details = storage.load(path := Path(path))
     if "classes" not in details:
         raise InputError(f"{path} is not a classifier. `metajax fit` makes one.")
+    run = details["run"] and restored(
+        stored_spec(details["run"], details["format"]), storage.within(arrays, "run"), path
+    )
     return Classifier(
         tuple(details["classes"]),
         Examples(**storage.within(arrays, "examples")),
-        Rows(**details["rows"]) if "rows" in details else Pictures(**details["pictures"]),
-        details["run"] and restored(details["run"], storage.within(arrays, "run"), path),
+        _loaded_reader(details, run),
+        run,
         details["calibration"] and Calibration(**details["calibration"]),
         details["scores"],
     )
+
+
+def _stored_reader(reader: Pictures | Rows) -> dict[str, Any]:
+    """A run's preparation of pictures is stored with its spec."""
+    if isinstance(reader, Pictures):
+        return {"pictures": {"backbone": reader.backbone, "revision": reader.revision}}
+    scaling = [reader.columns.mean, reader.columns.deviation]
+    return {"rows": {"features": reader.features, "scaling": scaling, "task": reader.task}}
+
+
+def _loaded_reader(details: dict[str, Any], run: Any) -> Pictures | Rows:
+    if rows := details.get("rows"):
+        mean, deviation = map(tuple, rows["scaling"])
+        return Rows(preparation.Rows(tuple(rows["features"]), mean, deviation), rows["task"])
+    return Pictures(details["pictures"]["backbone"], details["pictures"]["revision"], run and run.spec.contents.inputs)
 
 
 def require_replaceable(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """A classifier from a few examples of each class."""
 
+import warnings
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -14,8 +15,7 @@ from metajax.apps.classifier.heads import CALIBRATED, calibrate
 from metajax.apps.classifier.inputs import Pictures, Rows
 from metajax.core.errors import InputError
 from metajax.data.classes import by_class
-from metajax.data.inputs import folders, tables
-from metajax.runs.method import REGRESSION
+from metajax.data.inputs import folders, preparation, tables
 from metajax.runs.trained import Trained, open_run
 
 WIDEST_TABLE = 4_096  # columns of features, whose covariance is inverted
@@ -61,13 +61,13 @@ def _from_pictures(path: Path, backbone: Place, run: Trained | None, validation:
     parts: dict[str, list[folders.Item]] = {}
     for item in items:
         parts.setdefault(item.split if item.name in taught else "train", []).append(item)
-    _, names, files = zip(*parts.pop("train"), strict=True)
+    _, names, files = zip(*(fitted := parts.pop("train")), strict=True)
     _require_classes(set(names), run, path)
     calibration = None
     if run:
-        if len(run.settings["example_shape"]) != 3:
-            raise InputError(f"The run was trained on {run.settings['data']}, which is not pictures.")
-        reader = Pictures(shape=run.settings["example_shape"])
+        if not isinstance(inputs := run.spec.contents.inputs, preparation.Pictures):
+            raise InputError(f"The run was trained on {run.spec.source.name}, which is not pictures.")
+        reader = Pictures(pixels=inputs)
     else:
         reader = Pictures.of(mj.backbones.load(backbone))
         calibration = CALIBRATED.get(str(reader.backbone), CALIBRATED[mj.backbones.DEFAULT]._replace(threshold=None))
@@ -78,23 +78,34 @@ def _from_pictures(path: Path, backbone: Place, run: Trained | None, validation:
             calibration = calibrate(by_class(x[order], np.array(other_names)[order]))
     encoded = reader.encode_files(files)
     classifier = Classifier(*_ordered(encoded.x, names, thumbnails=encoded.thumbnails), reader, run, calibration)
+    folders.name_contradictions(fitted, contents := [row.tobytes() for row in encoded.x])
     for split, held_out in sorted(parts.items()):
-        predictions = classifier.predict_encoded(reader.encode_files([item.file for item in held_out]))
-        right = [item.name == prediction.label for item, prediction in zip(held_out, predictions, strict=True)]
-        classifier.scores[split] = {"accuracy": float(np.mean(right)), "examples": len(right)}
+        asked, known = reader.encode_files([item.file for item in held_out]), set(contents)
+        right = [
+            item.name == prediction.label
+            for item, row, prediction in zip(held_out, asked.x, classifier.predict_encoded(asked), strict=True)
+            if row.tobytes() not in known
+        ]
+        if copies := len(held_out) - len(right):
+            warnings.warn(
+                f"{copies} of the {split} pictures are copies of fitted ones, and are not scored.", stacklevel=3
+            )
+        if right:
+            classifier.scores[split] = {"accuracy": float(np.mean(right)), "examples": len(right)}
     return classifier
 
 
 def _from_table(table: tables.Table, given: tables.Columns, run: Trained | None) -> Classifier:
-    settings = run.settings if run else {}
-    label = given.label or (settings.get("label", "") if settings.get("label") in table.cells else "")
-    task = given.task or (settings.get("task", "") if settings.get("task") in table.cells else "")
-    columns = table.roles(given._replace(label=label, task=task, features=settings.get("features", given.features)))
-    features, regression = list(columns.features), settings.get("kind") == REGRESSION
+    regression, inputs = bool(run and run.spec.regression), run.spec.contents.inputs if run else None
+    if run:
+        label, task = (name if name in table.cells else "" for name in (run.spec.source.label, run.spec.source.task))
+        given = given._replace(label=given.label or label, task=given.task or task)
+    columns = table.roles(given._replace(features=inputs.features) if isinstance(inputs, preparation.Rows) else given)
+    features = tuple(columns.features)
     if columns.task and not regression:
         raise InputError(f"{table.path} has a task column, so it is a regression. Train on it, and name that run.")
-    if run and settings["example_shape"] != [len(features)]:
-        raise InputError(f"The run takes examples of shape {settings['example_shape']}, not {len(features)} columns.")
+    if inputs and inputs.shape != (len(features),):
+        raise InputError(f"The run takes examples of shape {list(inputs.shape)}, not {len(features)} columns.")
     if not run and len(features) > WIDEST_TABLE:
         raise InputError(f"{table.path} has {len(features)} features. Over {WIDEST_TABLE} take a trained run.")
     if regression:
@@ -104,12 +115,14 @@ def _from_table(table: tables.Table, given: tables.Columns, run: Trained | None)
     else:
         classes = table.classes(columns)
         _require_classes(set(classes.names), run, table.path)
-        x, names, groups = classes.x, np.array(classes.names)[classes.labels], classes.groups
-    unscaled = [[0.0] * x.shape[1], [1.0] * x.shape[1]]
-    scaling = tables.Scaling(*settings.get("scaling", unscaled)) if run else tables.Scaling.of(x)
-    x, targets = np.split(scaling(x), [len(features)], 1)
+        x, names = classes.x, np.array(classes.names)[classes.labels]
+        groups = classes.kept_apart if columns.group else None
+    if not isinstance(inputs, preparation.Rows):
+        unscaled = preparation.Rows(features, (0.0,) * x.shape[1], (1.0,) * x.shape[1])
+        inputs = unscaled if run else preparation.Rows.of(features, x)
+    x, targets = np.split(inputs(x), [len(features)], 1)
     examples = _ordered(x, names, groups, targets=targets if regression else None)
-    return Classifier(*examples, Rows(features, list(scaling), columns.task), run)
+    return Classifier(*examples, Rows(inputs, columns.task), run)
 
 
 def _ordered(x: np.ndarray, names: Any, groups: Any = None, **extras: Any) -> tuple[tuple[str, ...], Examples]:

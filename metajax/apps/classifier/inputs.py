@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 import metajax as mj
 from metajax.core.batches import as_inputs
 from metajax.core.errors import InputError
-from metajax.data.inputs import folders, images, tables
+from metajax.data.inputs import folders, images, preparation, tables
 
 THUMBNAIL = 64
 Input = str | PathLike[str] | np.ndarray | Image.Image
@@ -28,11 +28,11 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pictures:
-    """A backbone's embeddings, or else pixels in the `shape` that a run was trained on."""
+    """A backbone's embeddings, or else pixels as a run's preparation makes them."""
 
     backbone: str | None = None
     revision: str | None = None
-    shape: Sequence[int] = ()
+    pixels: preparation.Pictures | None = None
 
     @staticmethod
     def of(network: "mj.backbones.Backbone") -> "Pictures":
@@ -59,7 +59,7 @@ class Pictures:
         return self.encode_files(items)
 
     def encode_files(self, items: Sequence[Any]) -> Encoded:
-        prepare = self.network.preprocessing.cropped if self.backbone else self._like_training
+        prepare = self.pixels or self.network.preprocessing.cropped
         thumbnails = []
 
         def prepared() -> Iterator[np.ndarray]:
@@ -71,25 +71,22 @@ class Pictures:
         x = self.network.embed_cropped(prepared()) if self.backbone else as_inputs(np.stack(list(prepared())))
         return Encoded([folders.name_of(item, i) for i, item in enumerate(items)], x, np.stack(thumbnails))
 
-    def _like_training(self, picture: np.ndarray) -> np.ndarray:
-        size, _, channels = self.shape
-        picture = images.with_channels(picture[None], channels)[0]
-        # The sets of characters have light ink on a dark ground, and people draw the other way round.
-        return images.resize(255 - picture if channels == 1 and np.median(picture) > 127 else picture, size)
-
 
 @dataclass(frozen=True, eq=False)
 class Rows:
     """The `features`, found by name in any order of columns, and scaled."""
 
-    features: Sequence[str]
-    scaling: Sequence[list[float]]
+    columns: preparation.Rows
     task: str = ""
+
+    @property
+    def features(self) -> Sequence[str]:
+        return self.columns.features
 
     def encode(self, inputs: Sequence[Input | tables.Table]) -> Encoded:
         """CSV files, and arrays whose columns are in the order of `features`."""
         names, x, tasks = zip(*(row for item in inputs for row in self._rows(item)), strict=True)
-        return Encoded(list(names), tables.Scaling(*self.scaling)(np.array(x)), tasks=np.array(tasks))
+        return Encoded(list(names), self.columns(np.array(x)), tasks=np.array(tasks))
 
     def _rows(self, item: Input | tables.Table) -> Iterable[tuple[str, np.ndarray, str]]:
         if isinstance(item, tables.Table):

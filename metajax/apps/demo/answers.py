@@ -9,6 +9,7 @@ import numpy as np
 from metajax.apps.demo.drawings import Drawing, parsed, rendered
 from metajax.core.errors import DivergenceError, InputError
 from metajax.core.types import Batch, Tree
+from metajax.data.inputs.preparation import Pictures
 from metajax.runs.trained import Trained
 from metajax.training.evaluate import predictor
 
@@ -19,17 +20,18 @@ class DrawingClassifier:
     """It compiles once, for `slots` classes, and adapts again only when an example has changed."""
 
     def __init__(self, trained: Trained) -> None:
-        learner, params, state, settings, _ = trained.inductive()
-        self.shape, self.method, self.data = tuple(settings["example_shape"]), settings["method"], settings["data"]
-        if len(self.shape) != 3:
+        learner, params, state, spec, *_ = trained.inductive()
+        self.method, self.data, inputs = spec.method.name, spec.source.name, spec.contents.inputs
+        if not isinstance(inputs, Pictures):
             raise InputError(f"The demo needs a run on images, but this one was trained on {self.data}.")
-        self.slots = int(min(MOST_CLASSES, trained.most_ways, max(settings["train_ways"], settings["ways"])))
+        self.inputs = inputs
+        self.slots = int(min(MOST_CLASSES, trained.most_ways, max(spec.episodes.train_ways, spec.episodes.ways)))
         adapt, predict = predictor(learner, params, state)
 
         @functools.lru_cache(maxsize=4)
         def learned(examples: tuple[Drawing, ...]) -> Tree:
             examples += ((),) * (self.slots - len(examples))
-            x = np.stack([rendered(example, self.shape) for example in examples])
+            x = np.stack([rendered(example, self.inputs) for example in examples])
             return adapt(
                 Batch(x, np.arange(self.slots), np.array([bool(example) for example in examples]), ways=self.slots)
             )
@@ -47,7 +49,7 @@ class DrawingClassifier:
         query = parsed(request["query"], "the query")
         if sum(map(bool, examples)) < 2 or not query:
             raise InputError("Draw an example of at least two classes, and a query.")
-        logits = self._predict(self._learned(examples), rendered(query, self.shape)[None])
+        logits = self._predict(self._learned(examples), rendered(query, self.inputs)[None])
         probabilities = np.asarray(jax.nn.softmax(logits))[0]
         if not np.isfinite(probabilities).all():
             raise DivergenceError("The learner's answer to these drawings is not finite.")

@@ -1,12 +1,14 @@
 """Pen strokes, as the page sends them and as a model sees them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from metajax.core.batches import as_inputs
 from metajax.core.errors import InputError
+from metajax.data.inputs.images import pixels
+from metajax.data.inputs.preparation import Pictures
 
 Drawing = tuple[tuple[tuple[float, float], ...], ...]  # strokes of (x, y) points, from 0 to 1
 MOST_POINTS = 5_000  # in one drawing
@@ -27,8 +29,8 @@ def parsed(strokes: Any, name: str) -> Drawing:
     return tuple(tuple(map(tuple, stroke)) for stroke in strokes)
 
 
-def rendered(drawing: Drawing, shape: Sequence[int]) -> np.ndarray:
-    """A centred image from 0 to 1. Grey data sets have light ink on black; colour ones get black on white."""
+def rendered(drawing: Drawing, inputs: Pictures) -> np.ndarray:
+    """A centred picture of black ink on white, prepared as the run's other inputs are."""
     side, canvas = OVERSAMPLED_SIDE, Image.new("L", (OVERSAMPLED_SIDE, OVERSAMPLED_SIDE))
     if drawing:
         points, pen, width = np.concatenate(drawing), ImageDraw.Draw(canvas), round(PEN * side)
@@ -38,8 +40,7 @@ def rendered(drawing: Drawing, shape: Sequence[int]) -> np.ndarray:
             pen.line(np.vstack([places, places[-1]]).ravel().tolist(), fill=255, width=width)
             for place in places.tolist():
                 pen.circle(place, (width - 1) / 2, fill=255)
-    ink = np.asarray(canvas.resize((shape[1], shape[0]), Image.Resampling.LANCZOS), np.float32)[..., None] / 255
-    return np.broadcast_to(ink if shape[2] == 1 else 1 - ink, shape)
+    return as_inputs(inputs(255 - pixels(canvas)))
 
 
 def _is_point(point: Any) -> bool:

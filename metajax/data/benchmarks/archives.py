@@ -1,29 +1,21 @@
 """Official downloads: found in `METAJAX_ARCHIVES` or fetched, and never kept unless they can be read."""
 
 import os
-import shutil
 import tarfile
-import tempfile
-import urllib.request
 import zipfile
 import zlib
-from collections.abc import Callable
-from http.client import HTTPException
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
-import platformdirs
-from tqdm import tqdm
+from filelock import FileLock
 
-from metajax.core.errors import InputError
+from metajax.core.cache_folder import cache_folder
+from metajax.core.errors import InputError, first_line
 
 T = TypeVar("T")
 DAMAGE = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
-TIMEOUT_SECONDS = 60
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("METAJAX_CACHE") or platformdirs.user_cache_path("metajax")).expanduser()
 
 
 def local_copy(name: str) -> Path | None:
@@ -40,9 +32,7 @@ def local_copy(name: str) -> Path | None:
 def read_archive(url: str, parse: Callable[[Path], T]) -> T:
     """`parse` of the file at `url`. Only its decoded contents are ever cached, and not by this function."""
     name = url.rsplit("/", 1)[-1]
-    with tempfile.TemporaryDirectory() as scratch:
-        local = local_copy(name)
-        path = local or _download(url, Path(scratch) / name)
+    with nullcontext(local) if (local := local_copy(name)) else _downloaded(url, name) as path:
         try:
             return parse(path)
         except DAMAGE as error:
@@ -55,15 +45,26 @@ def read_archive(url: str, parse: Callable[[Path], T]) -> T:
             ) from error
 
 
-def _download(url: str, path: Path) -> Path:
-    advice = f"Try again, or put {path.name} in a folder and name that in METAJAX_ARCHIVES."
-    try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
-            expected = response.length
-            with tqdm.wrapattr(response, "read", total=expected, desc=path.name, disable=None) as stream:
-                shutil.copyfileobj(stream, file)
-    except (OSError, HTTPException) as error:
-        raise InputError(f"Could not download {url}: {error}. {advice}") from error
-    if expected and path.stat().st_size != expected:
-        raise InputError(f"The download of {url} was truncated at {path.stat().st_size} of {expected} bytes. {advice}")
-    return path
+@contextmanager
+def _downloaded(url: str, name: str) -> Iterator[Path]:
+    """A download that stalls or drops is retried. If it fails all the same, the next call goes on from there."""
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.file_download import http_get  # it takes any address, and sends no credentials
+
+    (folder := cache_folder() / "downloads").mkdir(parents=True, exist_ok=True)
+    path = folder / name
+    with FileLock(folder / f"{name}.lock"):
+        try:
+            with path.open("ab") as file:
+                http_get(url, file, resume_size=file.tell(), displayed_filename=name)
+        except Exception as error:  # each HTTP client has errors of its own
+            if isinstance(error, HfHubHTTPError):  # refused, perhaps for the part that is already here
+                path.unlink()
+            raise InputError(
+                f"Could not download {url}: {first_line(error)} Try again, or put {name} in a folder and name that in "
+                "METAJAX_ARCHIVES."
+            ) from error
+        try:
+            yield path
+        finally:
+            path.unlink()

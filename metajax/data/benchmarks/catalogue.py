@@ -1,6 +1,8 @@
 """Data sets by name."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +12,10 @@ import numpy as np
 from metajax.core.batches import as_inputs
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.types import Batch
-from metajax.data.benchmarks import penn_treebank, splits
+from metajax.data.benchmarks import official, penn_treebank, splits
 from metajax.data.benchmarks.glyphs import glyphs
 from metajax.data.benchmarks.official import Record
-from metajax.data.cache import decoded
+from metajax.data.cache import OWN_PREFIX, decoded
 from metajax.data.classes import Classes, Dataset, held_out, shuffled
 from metajax.data.inputs import folders, tables
 
@@ -127,7 +129,9 @@ def _entry(name: Name) -> Entry:
     if is_named(name):
         return CATALOGUE.get(str(name)) or Entry("", str(name), held_out)
     if (path := Path(name).expanduser()).exists():
-        return Entry("", f"folder-{folders.signature(path)}", held_out, folders.SIZE, path=path)
+        return Entry(
+            "", OWN_PREFIX + hashlib.sha256(bytes(path.resolve())).hexdigest()[:24], held_out, folders.SIZE, path=path
+        )
     raise InputError(
         f"There is no data set {str(name)!r}. Choose a folder, a CSV file, tfds:NAME or one of {', '.join(CATALOGUE)}."
     )
@@ -146,10 +150,13 @@ def _decoded(entry: Entry, size: int | None, per_class: int | None) -> tuple[Cla
             return glyphs(size or 28)
         if entry.source == "ptb":
             return penn_treebank.records()
+        if entry.source in official.READERS:
+            return official.READERS[entry.source]()
         import metajax.data.benchmarks.tfds as tfds  # slow, and a cached set does not need it
 
-        if entry.source.startswith("tfds:"):
-            return tfds.stock_records(entry.source.removeprefix("tfds:"), per_class)
-        return tfds.benchmark_records(entry.source)
+        return tfds.stock_records(entry.source.removeprefix("tfds:"), per_class)
 
-    return decoded(entry.source + (f"-first{per_class}" if per_class else ""), size, records)
+    name = entry.source + (f"-first{per_class}" if per_class else "")
+    classes, origins = decoded(name, size, records, folders.signature(entry.path) if entry.path else "only")
+    # A benchmark stays as its makers published it, with the few copies that it has.
+    return replace(classes, groups_copies=entry not in CATALOGUE.values()), origins

@@ -9,9 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from metajax.core.cache_folder import cache_folder
 from metajax.core.errors import InputError
 from metajax.core.storage import write_json
-from metajax.data.benchmarks.archives import cache_folder, read_archive
+from metajax.data.benchmarks.archives import read_archive
 from metajax.data.benchmarks.catalogue import load
 from metajax.data.classes import Classes
 from metajax.data.inputs import images
@@ -23,7 +24,7 @@ URL = (
 )
 # Where the images are without a folder.
 SOURCES = {
-    "ilsvrc_2012": "tfds:imagenet2012",
+    "ilsvrc_2012": "tfds:imagenet2012@train",
     "omniglot": "omniglot-lake",
     "aircraft": None,
     "cu_birds": "tfds:caltech_birds2011",
@@ -64,7 +65,7 @@ def meta_dataset(
         return variable_episodes(_in_colour(classes), within=classes.families(), **bounds)  # type: ignore[arg-type]
 
     spec, everything = specification(source), load(origin, size=size, per_class=per_class).all
-    local = _local_names(class_names(spec, split), everything, f"{source} in {origin}")
+    local = _local_names(spec, split, everything, f"{source} in {origin}", by_number=folder is not None)
     classes = _in_colour(everything.subset(local.values()))
     if "split_subgraphs" not in spec:
         return variable_episodes(classes, **bounds)  # type: ignore[arg-type]
@@ -109,18 +110,28 @@ def _leaves(nodes: list[dict[str, Any]]) -> dict[str, list[str]]:
     return {node: sorted(under(node)) for node in children if children[node]}
 
 
-def _local_names(published: list[str], classes: Classes, where: str) -> dict[str, str]:
-    """A published "090.canna lily" may be stored as that, as "Canna_lily" or as "00090"."""
+def _local_names(spec: dict[str, Any], split: str, classes: Classes, where: str, by_number: bool) -> dict[str, str]:
+    """A published "090.canna lily" may be stored as that, as "Canna_lily", or as "10234_Canna_lily" as Fungi is.
+
+    Only in a folder may it be "00090": tensorflow-datasets numbers classes in its own way.
+    """
 
     def plain(name: str) -> str:
         return str(int(name)) if name.isdecimal() else re.sub(r"[\W_]", "", name.casefold())
 
-    stored, local = {plain(name): name for name in classes.names}, {}
-    for name in published:
-        numbered = re.fullmatch(r"(\d+)\.(.*)", name)
-        spellings = [plain(part) for part in (name, *(numbered.groups() if numbered else ()))]
-        if found := next((stored[spelling] for spelling in spellings if spelling in stored), None):
-            local[name] = found
+    stored: dict[str, list[str]] = {}
+    for name in classes.names:
+        for spelling in {plain(name), plain(re.sub(r"^\d+_(?=\D)", "", name))}:
+            stored.setdefault(spelling, []).append(name)
+    published, local = class_names(spec, split), dict[str, str]()
+    for name in sorted(published):
+        number, words = numbered.groups() if (numbered := re.fullmatch(r"(\d+)\.(.*)", name)) else ("", name)
+        found = stored.get(plain(name)) or (by_number and stored.get(plain(number))) or stored.get(plain(words), [])
+        # Two of Fungi's names stand for two classes each. Both are for training, so either pairing will do.
+        if len(found) > 1 and sum(plain(other.partition(".")[2]) == plain(words) for other in published) != len(found):
+            raise InputError(f"In {where}, {' and '.join(found)} could each be the class {name!r}.")
+        if free := [each for each in found if each not in local.values()]:
+            local[name] = free[0]
     if missing := [name for name in published if name not in local]:
         raise InputError(
             f"{where} lacks {len(missing)} of the split's {len(published)} classes, such as {missing[0]!r}."

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import os
 import tarfile
 import zipfile
 from collections import Counter
@@ -101,7 +102,7 @@ MINI_IMAGENET_PER_CLASS = 600
 
 
 def mini_imagenet() -> list[Record]:
-    """84x84, from JPEG files at any depth whose names, or whose folders' names, begin with a WordNet id."""
+    """84x84, from JPEG or PNG files at any depth whose names, or whose folders' names, begin with a WordNet id."""
     folder = local_copy("mini-imagenet")
     if folder is None:
         raise InputError(
@@ -109,12 +110,17 @@ def mini_imagenet() -> list[Record]:
             "named mini-imagenet inside the folder that METAJAX_ARCHIVES names."
         )
     wanted = {*splits.MINI_IMAGENET_TRAIN, *splits.MINI_IMAGENET_VAL, *splits.MINI_IMAGENET_TEST}
+    paths = sorted(Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
     files = [
         (wnid, path)
-        for path in sorted(folder.rglob("[!.]*"))
-        if path.suffix.lower() in (".jpg", ".jpeg")
-        for wnid in wanted.intersection([path.name[:9], path.parent.name])
+        for path in paths
+        if path.suffix.lower() in (".jpg", ".jpeg", ".png") and not path.name.startswith(".")
+        for wnid in wanted.intersection([path.name[:9], path.parent.name[:9]])
     ]
+    if not files and any(path.suffix.lower() in (".pkl", ".pickle") for path in paths):
+        raise InputError(
+            f"{folder} has pickles, which can run any code when they are read. Use a copy with picture files."
+        )
     counts = Counter(wnid for wnid, _ in files)
     for wnid in sorted(wanted):
         if counts[wnid] != MINI_IMAGENET_PER_CLASS:
@@ -130,3 +136,6 @@ def _verified(url: str, parse: Callable[[Path], list[Record]]) -> list[Record]:
         return records
 
     return read_archive(url, parse_and_check)
+
+
+READERS = {"omniglot": omniglot, "cifar100": cifar100, "mnist": mnist, "mini-imagenet": mini_imagenet}

@@ -1,10 +1,10 @@
-"""Storage in tensorflow-datasets: builders for the benchmarks that need no TensorFlow, and any stock set."""
+"""Any labelled set of tensorflow-datasets."""
 
 import importlib.util
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,77 +12,21 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
+from metajax.core.cache_folder import cache_folder
 from metajax.core.errors import InputError
-from metajax.data.benchmarks import official
-from metajax.data.benchmarks.archives import cache_folder
 from metajax.data.benchmarks.official import Record
 from metajax.data.inputs import images
 
-
-class _Benchmark(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """Pixels go in a `Tensor` feature, because encoding an `Image` feature takes TensorFlow."""
-
-    VERSION = tfds.core.Version("1.0.0")
-    shape: tuple[int, int, int]
-    records: Callable[[], list[Record]]
-
-    def _info(self) -> tfds.core.DatasetInfo:
-        image = tfds.features.Tensor(shape=self.shape, dtype=np.uint8, encoding="zlib")
-        features = tfds.features.FeaturesDict({"image": image, "name": tfds.features.Text()})
-        return tfds.core.DatasetInfo(builder=self, features=features, supervised_keys=("image", "name"))
-
-    def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[Any]]:
-        records = type(self).records()
-        return {split: self._generate_examples(records, split) for split in sorted({r.split for r in records})}
-
-    def _generate_examples(self, records: list[Record], split: str) -> Iterator[Any]:
-        for key, record in enumerate(records):
-            if record.split == split:
-                yield key, {"image": record.image, "name": record.name}
-
-
-class MetajaxOmniglot(_Benchmark):
-    """Omniglot (Lake, Salakhutdinov and Tenenbaum 2015)."""
-
-    shape, records = (105, 105, 1), official.omniglot
-
-
-class MetajaxCifar100(_Benchmark):
-    """CIFAR-100 (Krizhevsky 2009)."""
-
-    shape, records = (32, 32, 3), official.cifar100
-
-
-class MetajaxMnist(_Benchmark):
-    """MNIST (LeCun, Cortes and Burges)."""
-
-    shape, records = (28, 28, 1), official.mnist
-
-
-class MetajaxMiniImagenet(_Benchmark):
-    """miniImageNet (Vinyals et al. 2016; split by Ravi and Larochelle 2017)."""
-
-    shape, records = (84, 84, 3), official.mini_imagenet
-
-
-BENCHMARKS = {
-    "omniglot": MetajaxOmniglot,
-    "cifar100": MetajaxCifar100,
-    "mnist": MetajaxMnist,
-    "mini-imagenet": MetajaxMiniImagenet,
-}
-
-
-def benchmark_records(name: str) -> Iterator[Record]:
-    builder = BENCHMARKS[name](data_dir=cache_folder() / "tfds", file_format="array_record")
-    _prepare(builder)
-    for split, source in builder.as_data_source().items():
-        for example in source:
-            yield Record(str(split), example["name"].decode(), example["image"])
+# TFDS installs its usual format for random access on Linux alone.
+FILE_FORMAT = "array_record" if importlib.util.find_spec("array_record") else "parquet"
 
 
 def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
-    """Every labelled example of a TFDS set, from all of its splits, or the first `per_class` of each class."""
+    """Every labelled example of a TFDS set, or the first `per_class` of each class.
+
+    `name` may end in "@SPLIT", to read that split alone.
+    """
+    name, _, only = name.partition("@")
     builder = _stock_builder(name)
     features = builder.info.features
     inputs, label = (builder.info.supervised_keys or ("image", "label"))[:2]
@@ -98,9 +42,13 @@ def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
 
     # TFDS's own decoder, without TensorFlow, leaves 1-bit pictures as 0 and 1.
     is_image = isinstance(features[inputs], tfds.features.Image)
-    decoders = {inputs: tfds.decode.SkipDecoding()} if is_image else None
+    images_in = [key for key in features if isinstance(features[key], tfds.features.Image)]
+    decoders = dict.fromkeys(images_in, tfds.decode.SkipDecoding()) or None
     room = np.full(features[label].num_classes, per_class or np.inf)
-    for split, source in builder.as_data_source(decoders=decoders).items():
+    if only and only not in builder.info.splits:
+        raise InputError(f"tfds:{name} has no split {only!r}, only {', '.join(builder.info.splits)}.")
+    for split in [only] if only else builder.info.splits:
+        source = builder.as_data_source(split, decoders=decoders)
         for index, example in enumerate(source):
             if not room.any():
                 return
@@ -110,7 +58,9 @@ def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
             x = example[inputs]
             if is_image:
                 x = images.decode(io.BytesIO(x), f"tfds:{name} {split}[{index}]", features[inputs].shape[-1] == 1)
-            yield Record(str(split), features[label].int2str(int(example[label])), np.asarray(x))
+            # Where a builder has both, its labels are bare numbers from 0, which no published list agrees with.
+            known_as = example.get(f"{label}_name") or features[label].int2str(int(example[label]))
+            yield Record(str(split), known_as.decode() if isinstance(known_as, bytes) else known_as, np.asarray(x))
 
 
 def _stock_builder(name: str) -> Any:
@@ -123,7 +73,7 @@ def _stock_builder(name: str) -> Any:
             if builder.info.file_format != tfds.core.FileFormat.TFRECORD:
                 return builder
             folder = cache_folder() / "tfds"  # that copy has no random access, so prepare another
-        return tfds.builder(name, data_dir=folder, file_format="array_record")
+        return tfds.builder(name, data_dir=folder, file_format=FILE_FORMAT)
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
         raise InputError(f"tensorflow-datasets cannot build {name!r}: {str(error).splitlines()[0]}") from error
 

@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import io
+import itertools
 import os
 import unicodedata
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +24,7 @@ from metajax.data.inputs import images
 
 SIZE = 84
 DECODED_AT_ONCE = 16
+TOLERATED_CONTRADICTIONS = 0.002  # as a share of the pictures
 LARGEST_ZIP = 64 * 2**30  # unpacked bytes
 LARGEST_FILE = 2**30
 LEFTOVERS = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
@@ -53,8 +56,22 @@ def records(path: Path, per_class: int | None = None) -> Iterator[Record]:
         seen[item.name] += 1
         if per_class is None or seen[item.name] <= per_class:
             wanted.append(item)
+    digests = []
     for item, picture in zip(wanted, pictures([item.file for item in wanted]), strict=True):
+        digests.append(hashlib.sha256(picture.tobytes()).digest())
         yield Record(item.split, item.name, picture)
+    name_contradictions(wanted, digests)
+
+
+def name_contradictions(items: Sequence[Item], contents: Sequence[bytes]) -> None:
+    """Refuse pictures that are in two classes. A large set nearly always has a few, which get a warning."""
+    first: dict[bytes, Item] = {}
+    pairs = [(first.setdefault(content, item), item) for item, content in zip(items, contents, strict=True)]
+    if lines := [f"{a.file} and {b.file} are the same picture, in two classes." for a, b in pairs if a.name != b.name]:
+        message = "\n".join([*lines[:20], *[f"So are {len(lines) - 20} more pairs."] * (len(lines) > 20)])
+        if len(lines) > TOLERATED_CONTRADICTIONS * len(items):
+            raise InputError(f"{message}\nRemove one of each pair.")
+        warnings.warn(message, stacklevel=2)
 
 
 def pictures(files: Sequence[Any], prepare: Callable[[np.ndarray], Any] = lambda picture: picture) -> Iterator[Any]:
@@ -98,14 +115,26 @@ def files_in(path: Path) -> list[Any]:
 
 
 def split(classes: Classes, origins: np.ndarray) -> Dataset:
-    """The user's train, val and test folders if they hold different classes, and otherwise `held_out`."""
-    names = {
+    """The user's train, val and test folders if they hold different classes.
+
+    Folders that all hold the same classes split the examples, which says nothing of classes. Those are `held_out`.
+    """
+    parts = {
         part: [classes.names[i] for i in np.unique(classes.labels[origins == part])]
         for part in ("train", "val", "test")
     }
-    if sum(map(len, names.values())) == len(classes.names) and (names["val"] or names["test"]):
-        return Dataset(classes, names["val"], names["test"])
-    return held_out(classes)
+    if not parts["val"] + parts["test"]:
+        return held_out(classes)
+    if all(len(names) in (0, len(classes.names)) for names in parts.values()) and parts["train"]:
+        warnings.warn("The split folders hold the same classes, so they are merged and split by class.", stacklevel=3)
+        return held_out(classes)
+    for (one, names), (other, others) in itertools.combinations(parts.items(), 2):
+        if shared := sorted(set(names) & set(others)):
+            raise InputError(
+                f"The class {shared[0]!r} is in both the {one} and the {other} folder. Held-out classes must be new: "
+                "keep each class in one of them, or name the train folder alone as the data."
+            )
+    return Dataset(classes, parts["val"], parts["test"])
 
 
 def listing(path: Path) -> list[Item]:

@@ -43,12 +43,13 @@ def pixels(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image))
 
 
-def resize(image: np.ndarray, size: int) -> np.ndarray:
-    """The picture as a square of that side, anti-aliased. The aspect ratio is not kept."""
-    if image.shape[:2] == (size, size):
+def resize(image: np.ndarray, size: int | tuple[int, ...]) -> np.ndarray:
+    """The picture with that side, or that height and width, anti-aliased. The aspect ratio is not kept."""
+    height, width = (size, size) if isinstance(size, int) else size
+    if image.shape[:2] == (height, width):
         return image
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    return pixels(picture.resize((size, size), Image.Resampling.LANCZOS))
+    return pixels(picture.resize((width, height), Image.Resampling.LANCZOS))
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:

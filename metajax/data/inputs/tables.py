@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metajax.core.errors import InputError
-from metajax.data.classes import Classes, by_class
+from metajax.data.classes import Classes, by_class, naming_contradictions
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 LARGEST = 256 * 2**20  # bytes
@@ -94,7 +94,8 @@ class Table:
             )
         groups = self.text(columns.group) if columns.group else None
         order = np.lexsort([*([] if groups is None else [groups]), *x.T])  # the order of the rows must not matter
-        return by_class(x[order], names[order], None if groups is None else groups[order])
+        classes = by_class(x[order], names[order], None if groups is None else groups[order])
+        return classes if columns.task else naming_contradictions(classes)
 
     def text(self, name: str) -> np.ndarray:
         """A column as written: `NA`, `007` and `7` are three names."""
@@ -219,19 +220,3 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     rows = csv.reader(text[:65_536].splitlines()[:50], delimiter=delimiter)
     widths = Counter(len(row) for row in rows if len(row) > 1)
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
-
-
-class Scaling(NamedTuple):
-    """Brings each column to mean 0 and standard deviation 1, whatever its unit."""
-
-    mean: list[float]
-    deviation: list[float]
-
-    @staticmethod
-    def of(x: np.ndarray) -> "Scaling":
-        return Scaling(x.mean(0).tolist(), np.where(np.ptp(x, axis=0) > 0, x.std(0), 1).tolist())
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        """Scales the leading columns, so rows may come with or without a target."""
-        width = x.shape[1]
-        return ((x - self.mean[:width]) / self.deviation[:width]).astype(np.float32)

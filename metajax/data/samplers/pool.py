@@ -49,7 +49,7 @@ class Pool:
             raise InputError("Episodes come from one split: data.train, data.val, data.test or data.all.")
         if len(classes) < ways:
             raise InputError(f"{ways}-way episodes need {ways} classes, but this split has {len(classes)}.")
-        groups = None if classes.groups is None else np.unique(classes.groups, return_inverse=True)[1]
+        groups = None if classes.kept_apart is None else np.unique(classes.kept_apart, return_inverse=True)[1]
         families = None if within is None else _family_table(classes, within, ways)
         x = disk.take(classes.x)  # a static part of the tree, if it is on disk
         arrays = (x, classes.starts, classes.counts, classes.ids, groups, families)
@@ -174,12 +174,12 @@ def require_examples(classes: Classes, shots: int, queries: int) -> None:
             f"Class {classes.names[smallest]!r} has {classes.counts[smallest]} examples, but {purpose} need "
             f"{needed}. {small.size} of {len(classes.names)} classes are too small."
         )
-    if classes.groups is not None:
-        for name, groups in zip(classes.names, np.split(classes.groups, classes.starts[1:]), strict=True):
+    if classes.kept_apart is not None:
+        for name, groups in zip(classes.names, np.split(classes.kept_apart, classes.starts[1:]), strict=True):
             if (apart := len(groups) - np.unique(groups, return_counts=True)[1].max()) < shots:
                 raise InputError(
                     f"Class {name!r} has {apart} examples outside its largest group, but {shots} shots need "
-                    "that many, because no group may be in both the support set and the queries."
+                    "that many. No group, and no example with its copy, may be in both the support set and the queries."
                 )
 
 

@@ -6,7 +6,9 @@ Only the head (ANIL) or only the body (BOIL) takes inner steps. The outer loop t
 from typing import Any
 
 from metajax.core.learner import Learner
+from metajax.methods.gradient.choices import DEFAULTS, WholeModel
 from metajax.methods.gradient.maml import maml
+from metajax.methods.recipe import by_kind
 
 
 def anil(model: Any, *args: Any, **options: Any) -> Learner:
@@ -17,3 +19,19 @@ def anil(model: Any, *args: Any, **options: Any) -> Learner:
 def boil(model: Any, *args: Any, **options: Any) -> Learner:
     """Adapt the body to a fixed head, which must not start at zero. It takes the arguments of `maml`."""
     return maml(model, *args, adapt="body", **options)
+
+
+class Anil(WholeModel, frozen=True):
+    """MAML that adapts only the head."""
+
+    name = "anil"
+    defaults = by_kind(
+        DEFAULTS, {"adapt": "head", "inner_steps": 3, "test_steps": 5}, characters={"inner_rate": 0.1, "steps": 2_500}
+    )
+
+
+class Boil(WholeModel, frozen=True):
+    """MAML that adapts only the body."""
+
+    name = "boil"
+    defaults = by_kind(DEFAULTS, {"adapt": "body", "zero_head": False}, characters={"inner_rate": 0.5, "steps": 3_000})

@@ -10,7 +10,9 @@ import optax
 from metajax.core import gradients, losses
 from metajax.core.learner import Learner
 from metajax.core.rules import Rule
+from metajax.methods.gradient.choices import DEFAULTS, WholeModel
 from metajax.methods.gradient.gradient_based import gradient_based
+from metajax.methods.recipe import by_kind
 
 DEFAULT_INNER = optax.sgd(0.1)
 
@@ -29,3 +31,20 @@ def maml(
 def fomaml(model: Any, *args: Any, **options: Any) -> Learner:
     """First-order MAML, whose meta-gradient is ∇L_Q(φ_T). It takes the arguments of `maml`."""
     return maml(model, *args, gradient=gradients.first_order(), **options)
+
+
+class Maml(WholeModel, frozen=True):
+    """Learn an initialisation, through the inner steps."""
+
+    name = "maml"
+
+
+class FirstOrderMaml(WholeModel, frozen=True):
+    """MAML without second derivatives."""
+
+    name = "fomaml"
+    defaults = by_kind(
+        DEFAULTS,
+        {"gradient": "first-order"},
+        characters={"inner_rate": 0.1, "inner_steps": 2, "test_steps": 5, "steps": 3_000},
+    )

@@ -6,9 +6,12 @@
 from typing import Any
 
 from metajax.core import gradients, losses
+from metajax.core.fields import Count
 from metajax.core.learner import Learner
+from metajax.methods.gradient.choices import DEFAULTS, WholeModel
 from metajax.methods.gradient.gradient_based import gradient_based
 from metajax.methods.optimizers.lstm_rules import gated_lstm
+from metajax.methods.recipe import by_kind
 
 
 def meta_lstm(
@@ -22,3 +25,19 @@ def meta_lstm(
     """Learn an initialisation and an LSTM rule that starts as SGD at `rate`. `options` go to `gradient_based`."""
     options = {"gradient": gradients.first_order(), **options}
     return gradient_based(model, loss, gated_lstm(hidden, rate), steps, **options)
+
+
+class MetaLstm(WholeModel, frozen=True):
+    """An LSTM learns the inner steps, from a learned initialisation."""
+
+    name = "meta-lstm"
+    defaults = by_kind(
+        DEFAULTS,
+        {"inner": "lstm", "gradient": "first-order", "inner_steps": 2, "test_steps": 2},
+        characters={"model": "conv4", "width": 32, "inner_rate": 0.1, "steps": 1_200, "tasks_per_step": 4},
+    )
+
+    hidden: Count = 8
+
+    def rule(self) -> Any:
+        return gated_lstm(self.hidden, self.inner_rate) if self.inner == "lstm" else super().rule()

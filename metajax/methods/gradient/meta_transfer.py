@@ -12,7 +12,10 @@ import optax
 from metajax.core import adapters
 from metajax.core.learner import Learner
 from metajax.core.rules import Rule
+from metajax.methods.gradient.choices import GradientMethod
 from metajax.methods.gradient.maml import maml
+from metajax.methods.recipe import Task, by_kind
+from metajax.methods.transfer import SUPERVISED
 from metajax.models.wrappers import with_adapters, with_head
 
 DEFAULT_INNER = optax.sgd(0.01)
@@ -35,4 +38,19 @@ def meta_transfer(
         learn: the adapters. A plain selection, such as "all", meta-learns a copy of those weights instead.
     """
     network = with_head(with_adapters(model, adapters.as_adapter(learn)), ways)
-    return maml(network, inner=inner, steps=steps, adapt="head/*", learn=["embedding/adapters", "head"], **options)
+    options = {"adapt": "head/*", **options}
+    return maml(network, inner=inner, steps=steps, learn=["embedding/adapters", "head"], **options)
+
+
+class MetaTransfer(GradientMethod, frozen=True):
+    """Pre-train, then meta-learn a scale and a shift for each frozen kernel."""
+
+    name = "meta-transfer"
+    pretraining = "simple-shot"
+    defaults = by_kind(
+        by_kind(SUPERVISED, {"adapt": "head/*", "inner": "stable-sgd", "inner_rate": 0.01, "inner_steps": 20}),
+        {"norm": "support", "train_ways": 0, "queries": 15, "outer_rate": 1e-3, "steps": 3_000, "hard_tasks": True},
+    )
+
+    def learner(self, task: Task) -> Learner:
+        return meta_transfer(task.network(None), task.ways, **self.choices())

@@ -13,9 +13,12 @@ from metajax.core import gradients, losses
 from metajax.core.learner import Learner
 from metajax.core.rules import Rule
 from metajax.core.types import Batch, Tree
+from metajax.methods.gradient.choices import GradientMethod
 from metajax.methods.gradient.gradient_based import gradient_based
+from metajax.methods.metric import embedding_method
 from metajax.methods.metric.heads import exact_product, label_matrix
 from metajax.methods.metric.protonet import prototypes
+from metajax.methods.recipe import Task, by_kind
 from metajax.models.wrappers import flattened
 
 DEFAULT_INNER = optax.sgd(0.01)
@@ -50,3 +53,20 @@ def proto_maml(
         return exact_product(z, weights["head"]["kernel"]) + weights["head"]["bias"], statistics
 
     return gradient_based(embedding._replace(apply=apply), losses.cross_entropy, inner, steps, **options)
+
+
+class ProtoMaml(GradientMethod, frozen=True):
+    """First-order MAML from a head made of the class means."""
+
+    name = "proto-maml"
+    fixed_ways = False
+    defaults = by_kind(
+        embedding_method.BY_DISTANCE,
+        {"norm": "support", "gradient": "first-order", "inner_rate": 0.01},
+        characters={"train_ways": 20, "queries": 3, "steps": 500},
+    )
+
+    tempered: bool = False
+
+    def learner(self, task: Task) -> Learner:
+        return proto_maml(embedding_method.embedding(task, self.tempered), **self.choices())

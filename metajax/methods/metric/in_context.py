@@ -14,11 +14,14 @@ from jax import Array
 
 from metajax.core import batches, losses
 from metajax.core.errors import InputError, require_at_least
+from metajax.core.fields import Count
 from metajax.core.learner import Learner
 from metajax.core.metrics import MSE
 from metajax.core.types import Aux, Batch, Episode, Network, Tree
+from metajax.methods.metric.embedding_method import EmbeddingMethod
 from metajax.methods.metric.heads import Head
 from metajax.methods.metric.metric_based import metric_based
+from metajax.methods.recipe import Task, table
 from metajax.models import transformer
 from metajax.models.wrappers import flattened
 
@@ -92,3 +95,28 @@ def _regression(network: Network, init_transformer: Any) -> Learner:
 
 def _rows(a: Array) -> Array:
     return a.reshape(len(a), -1)
+
+
+class InContext(EmbeddingMethod, frozen=True):
+    """A transformer reads the support set, and answers with no weight update."""
+
+    name = "in-context"
+    defaults = table(
+        ("model", "width", "norm", "train_ways", "queries", "layers", "heads", "outer_rate", "steps", "tasks_per_step"),
+        regression=("mlp", 64, "support", 0, 10, 3, 4, 2e-3, 10_000, 16),
+        characters=("conv4", 64, "running", 20, 2, 2, 1, 2e-3, 3_000, 1),
+        photos=("conv4", 64, "running", 20, 5, 2, 1, 2e-3, 10_000, 2),
+        features=("mlp", 128, "running", 20, 5, 2, 1, 2e-3, 3_000, 2),
+    )
+
+    layers: Count = 2
+    token_width: Count = 64
+    heads: Count = 1
+
+    def learner(self, task: Task) -> Learner:
+        make = partial(in_context, task.network(None), layers=self.layers, width=self.token_width, heads=self.heads)
+        if not task.regression:
+            return make(ways=max(task.ways, task.train_ways), norm=self.norm)
+        if self.norm != "support":
+            raise InputError(f"In-context regression has only norm=support, not {self.norm}.")
+        return make()

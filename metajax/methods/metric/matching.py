@@ -17,8 +17,10 @@ from jax import Array, lax
 from metajax.core import losses
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.types import Tree
+from metajax.methods.metric.embedding_method import DEFAULTS, EmbeddingMethod
 from metajax.methods.metric.heads import Head, unit
 from metajax.methods.metric.metric_based import MetricLearner, metric_based
+from metajax.methods.recipe import Task, by_kind
 from metajax.models.lstm_cell import cell, init_cell
 
 
@@ -73,3 +75,15 @@ def _read(params: Tree, support: Array, real: Array, queries: Array, reads: int)
         return (memory, output.T + queries), None
 
     return lax.scan(step, (jnp.zeros_like(queries.T), queries), length=reads)[0][1]
+
+
+class Matching(EmbeddingMethod, frozen=True):
+    """Attend over the support examples."""
+
+    name = "matching"
+    defaults = by_kind(DEFAULTS, characters={"steps": 1_200})
+
+    full_context: bool = False
+
+    def learner(self, task: Task) -> MetricLearner:
+        return matching(task.network(None), full_context=self.full_context, norm=self.norm)

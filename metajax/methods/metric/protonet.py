@@ -8,8 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from metajax.methods.metric.embedding_method import BY_DISTANCE, EmbeddingMethod, embedding
 from metajax.methods.metric.heads import Head, exact_product, squared_distances
 from metajax.methods.metric.metric_based import MetricLearner, metric_based
+from metajax.methods.recipe import Task
 
 
 def prototypes(z: Array, labels: Array) -> Array:
@@ -26,3 +28,15 @@ def protonet(model: Any, **options: Any) -> MetricLearner:
         transductive=False,
     )
     return metric_based(model, head, **options)
+
+
+class Protonet(EmbeddingMethod, frozen=True):
+    """Classify by the nearest class mean."""
+
+    name = "protonet"
+    defaults = BY_DISTANCE
+
+    tempered: bool = False
+
+    def learner(self, task: Task) -> MetricLearner:
+        return protonet(embedding(task, self.tempered), norm=self.norm)

@@ -12,8 +12,10 @@ from jax import Array
 
 from metajax.core.errors import InputError
 from metajax.core.types import Tree
+from metajax.methods.metric.embedding_method import DEFAULTS, EmbeddingMethod
 from metajax.methods.metric.heads import Head
 from metajax.methods.metric.metric_based import MetricLearner, metric_based
+from metajax.methods.recipe import Task, by_kind
 
 
 def ridge(model: Any, penalty: float = 10.0, scale: float = 10.0, **options: Any) -> MetricLearner:
@@ -37,3 +39,13 @@ def ridge(model: Any, penalty: float = 10.0, scale: float = 10.0, **options: Any
 
 def _with_ones(z: Array) -> Array:
     return jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+
+
+class Ridge(EmbeddingMethod, frozen=True):
+    """Fit a linear classifier in closed form (R2-D2)."""
+
+    name = "ridge"
+    defaults = by_kind(DEFAULTS, characters={"steps": 500})
+
+    def learner(self, task: Task) -> MetricLearner:
+        return ridge(task.network(None), norm=self.norm)

@@ -19,13 +19,17 @@ from metajax.core import losses
 from metajax.core.batches import masked_mean
 from metajax.core.errors import InputError
 from metajax.core.types import Tree
+from metajax.methods.metric.embedding_method import DEFAULTS, EmbeddingMethod
 from metajax.methods.metric.heads import Head, unit
 from metajax.methods.metric.metric_based import MetricLearner, metric_based
+from metajax.methods.recipe import Task, by_kind
+
+PairLoss = Literal["verification", "contrastive", "triplet"]
 
 
 def siamese(
     model: Any,
-    loss: Literal["verification", "contrastive", "triplet"] = "verification",
+    loss: PairLoss = "verification",
     margin: float | None = None,
     **options: Any,
 ) -> MetricLearner:
@@ -85,3 +89,15 @@ def _semi_hard_triplets(similarity: Array, same: Array, different: Array, margin
     # If none is farther, the farthest is the nearest thing to semi-hard.
     chosen = jnp.take_along_axis(negatives, jnp.clip(beyond, 0, jnp.maximum(count - 1, 0)), axis=1)
     return masked_mean(jax.nn.relu(-similarity - chosen + margin), same & (count > 0))
+
+
+class Siamese(EmbeddingMethod, frozen=True):
+    """Learn whether two examples are of one class."""
+
+    name = "siamese"
+    defaults = by_kind(DEFAULTS, characters={"steps": 1_000})
+
+    loss: PairLoss = "verification"
+
+    def learner(self, task: Task) -> MetricLearner:
+        return siamese(task.network(None), self.loss, norm=self.norm)

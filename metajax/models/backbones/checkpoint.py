@@ -30,13 +30,19 @@ class Preprocessing(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     round_crop: bool = False  # torchvision rounds the crop's corner, and transformers rounds it down
+    stretches: bool = False  # whether both sides are resized to `short_side`
+    crops: bool = True
 
     def cropped(self, picture: np.ndarray) -> np.ndarray:
         """`uint8[size, size, 3]` from a `uint8[height, width, 3]` picture."""
         sides = picture.shape[1::-1]
         if max(sides) > LONGEST_STRIP * min(sides):
             raise InputError(f"A picture of {sides[0]} by {sides[1]} is over {LONGEST_STRIP} times as long as wide.")
-        width, height = (self.short_side * side // min(sides) for side in sides)
+        width, height = (self.short_side if self.stretches else self.short_side * side // min(sides) for side in sides)
+        if width != height and not self.crops:
+            raise InputError(
+                f"This backbone neither crops nor stretches, so make this {sides[0]} by {sides[1]} picture square."
+            )
         resized = Image.fromarray(picture).resize((width, height), self.resample)
         left, top = ((round if self.round_crop else int)((side - self.size) / 2) for side in (width, height))
         return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))

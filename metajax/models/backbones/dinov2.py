@@ -65,13 +65,8 @@ def convert(checkpoint: Checkpoint) -> tuple[DINOv2, Tree]:
     config, arrays, processor = checkpoint.config, checkpoint.arrays, checkpoint.json("preprocessor_config.json")
     if config["hidden_act"] != "gelu":
         raise InputError(f"Only DINOv2 with GELU is supported, not {config['hidden_act']}.")
-    preprocessing = Preprocessing(
-        processor["size"]["shortest_edge"],
-        processor["crop_size"]["height"],
-        processor["resample"],
-        tuple(processor["image_mean"]),
-        tuple(processor["image_std"]),
-    )
+    arrays = {name.removeprefix("dinov2."): array for name, array in arrays.items()}  # beside a classifier's head
+    preprocessing = _preprocessing(processor)
 
     def dense(name: str, scale: Any = 1) -> Tree:
         return {"kernel": arrays[f"{name}.weight"].T * scale, "bias": arrays[f"{name}.bias"] * scale}
@@ -104,6 +99,33 @@ def convert(checkpoint: Checkpoint) -> tuple[DINOv2, Tree]:
     }
     shape = config["num_attention_heads"], len(weights["block0"]["expand"]["bias"]), config["use_swiglu_ffn"]
     return DINOv2(preprocessing, patch, width, depth, *shape, config["layer_norm_eps"]), weights
+
+
+def _preprocessing(processor: dict[str, Any]) -> Preprocessing:
+    """As the image processors of transformers read their settings, where a step is taken unless it is switched off."""
+
+    def side(size: Any) -> int:
+        sides = {*size.values()} if isinstance(size, dict) else {size}
+        if len(sides) != 1:
+            raise InputError(f"Only square inputs are supported, not {size}.")
+        return sides.pop()
+
+    if not processor.get("do_resize", True):
+        raise InputError("This checkpoint takes each picture at its own size, which is not supported.")
+    crops, normalises = processor.get("do_center_crop", True), processor.get("do_normalize", True)
+    resized = side(processor["size"])
+    # Pixels arrive from 0 to 1, so any other scale goes into the mean and deviation.
+    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
+    mean, std = (processor["image_mean"], processor["image_std"]) if normalises else ([0.0] * 3, [1.0] * 3)
+    return Preprocessing(
+        resized,
+        side(processor["crop_size"]) if crops else resized,
+        processor["resample"],
+        tuple(value / scale for value in mean),
+        tuple(value / scale for value in std),
+        stretches=isinstance(processor["size"], dict) and "height" in processor["size"],
+        crops=crops,
+    )
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:

@@ -53,6 +53,14 @@ def test_train_then_eval(glyph_run):
         ("train --method maml --data glyphs --set width=1.5 --out {new}", "whole number"),
         ("train --method maml --data glyphs --set model=vit --out {new}", "model must be"),
         ("train --method maml --data sinusoid --set model=conv4 --out {new}", "Conv4 takes"),
+        ("train --method reptile --data glyphs --set inner=SGD --out {new}", "inner must be one of sgd"),
+        ("train --method maml --data glyphs --set gradient=exact --out {new}", "gradient must be"),
+        ("train --method maml --data glyphs --set seed=99999999999999999999 --out {new}", "seed cannot be"),
+        ("train --method maml --data glyphs --set inner_rate=nan --out {new}", "inner_rate cannot be"),
+        ("train --method maml --data glyphs --ways 1 --out {new}", "ways cannot be 1"),
+        ("train --method maml --data sinusoid --ways 3 --out {new}", "have no ways"),
+        ("train --spec {run}/best.safetensors --out {new}", "is not JSON"),
+        ("eval {run} --ways 1", "at least 2"),
         ("train --method maml --data glyphs --ways 5 --out {run}", "ways was 4 and is now 5"),
         ("train --seed 3 --out {run}", "seed was 0 and is now 3"),
         ("train --method reptile --out {run}", "method was maml"),
@@ -117,6 +125,8 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
 def test_every_method_trains_reopens_and_ships(method, tmp_path):
     regresses = "regression" in mj.recipes.METHODS[method].defaults
     options = {"steps": 2, "tasks_per_step": 2, "validation_episodes": 2, "width": 8}
+    if mj.recipes.METHODS[method].pretraining:
+        options["pretraining_steps"] = 2
     run = mj.recipes.train(tmp_path / "run", method, "sinusoid" if regresses else "glyphs", **options)
     shutil.rmtree(tmp_path / "run-pretrained", ignore_errors=True)
     trained = mj.recipes.open_run(tmp_path / "run")
@@ -143,7 +153,7 @@ def test_classes_that_training_may_have_seen_are_not_scored(tmp_path, monkeypatc
     metajax("train --method protonet --data photos --ways 2 --steps 1 --set size=16 --set width=4 --out run")
     monkeypatch.chdir(tmp_path / "run")
     assert "accuracy" in metajax("eval . --episodes 2").stdout
-    write(tmp_path / "photos", *(f"{name}/{i}.png" for name in "efg" for i in range(2)))
+    write(tmp_path / "photos", *(f"{name}/{i}.png" for name in "efg" for i in range(2)), first_shade=99)
     assert "has changed since training" in metajax("eval .").stderr
 
 

@@ -10,15 +10,14 @@ import numpy as np
 
 from metajax.core import batches
 from metajax.core.errors import InputError
-from metajax.core.metrics import MSE
+from metajax.core.learner import Learner, given
+from metajax.core.metrics import MSE, OfBatch, decimals
 from metajax.methods.metric.metric_based import PIXELS
 from metajax.methods.metric.protonet import protonet
-from metajax.runs.method import REGRESSION
-from metajax.runs.trained import Trained
+from metajax.runs.spec import Spec
 from metajax.runs.trained import open_run
-from metajax.training.score import Score
 from metajax.training.evaluate import evaluate
-from metajax.core.learner import Learner
+from metajax.training.score import Score
 
 SUPPORT_MEAN = Learner(
     init=lambda key, episode: {},
@@ -48,32 +47,34 @@ class Compared(NamedTuple):
 def compare(
     runs: Sequence[str | PathLike[str]], episodes: int = 1_000, seed: int = 0, **choices: Any
 ) -> list[Compared]:
-    """Score run folders on the first one's kind of episode, but for `choices`, as in `Trained.tasks`.
+    """Score run folders on the first one's kind of episode, except for `choices`, as in `Trained.tasks`.
 
     The last entry has learned nothing: the nearest centroid of the raw inputs, or the support set's mean target.
     """
     trained = {str(path): open_run(path) for path in runs}
     first, *_ = trained.values()
-    choices = {name: value for name, value in choices.items() if value is not None}
-    choices = {name: first.settings[name] for name in ("ways", "shots")} | choices
+    usual = first.spec.episodes
+    choices = given(ways=None if first.spec.regression else usual.ways, shots=usual.shots) | given(**choices)
     for path, run in trained.items():
-        for name in {"data", "example_shape", "features", "scaling", "group"} - choices.keys():
-            if run.settings.get(name) != first.settings.get(name):
-                raise InputError(f"{path} and {runs[0]} differ in {name}, so they cannot see the same episodes.")
+        ours, theirs = run.spec.contents, first.spec.contents
+        if ours.inputs != theirs.inputs or (ours.fingerprint != theirs.fingerprint and "data" not in choices):
+            raise InputError(
+                f"{path} and {runs[0]} differ in their data or its size, so they cannot see the same episodes."
+            )
         if run.learner.transductive:
-            choices.setdefault("queries", run.settings["queries"])
-    key, groups = jax.random.key(seed), dict[str, tuple[str, dict[int, Score]]]()
+            choices.setdefault("queries", run.spec.episodes.queries)
+    key, groups = jax.random.key(seed), list[tuple[str, Spec, dict[int, Score]]]()
     for path, run in trained.items():
-        seeds = groups.setdefault(_without_seed(run), (path, {}))[1]
-        if run.settings["seed"] in seeds:  # a copy, or the same seed stopped elsewhere, is no further sample
-            seeds = groups.setdefault(path, (path, {}))[1]
-        seeds[run.settings["seed"]] = run.evaluate(episodes, seed=seed, **choices)
-    entries = [(name, list(seeds.values())) for name, seeds in groups.values()]
-    name, baseline = (
-        ("support mean", SUPPORT_MEAN)
-        if first.settings["kind"] == REGRESSION
-        else ("nearest centroid", protonet(PIXELS))
-    )
+        spec, own_seed = run.spec.identity(seed=False), run.spec.outer.seed
+        # A copy of a run is no further sample.
+        seeds = next((seeds for _, other, seeds in groups if other == spec and own_seed not in seeds), None)
+        if seeds is None:
+            groups.append((path, spec, seeds := {}))
+        seeds[own_seed] = run.evaluate(episodes, seed=seed, **choices)
+    entries = [(name, list(seeds.values())) for name, _, seeds in groups]
+    name, baseline = ("support mean", SUPPORT_MEAN) if first.spec.regression else ("nearest centroid", protonet(PIXELS))
+    if not isinstance(first.learner.score, OfBatch):  # which may be a loss that only its own outputs suit
+        baseline = baseline._replace(score=first.learner.score, transductive=False)
     score = evaluate(baseline, {"embedding": {}, "head": {}}, first.tasks(**choices), episodes, key)
     entries.append((name, [first.in_own_units(score)]))
     return [Compared(name, scores, _mean(scores).minus(_mean(entries[0][1]))) for name, scores in entries]
@@ -81,8 +82,8 @@ def compare(
 
 def as_rows(entries: Sequence[Compared]) -> list[list[str | float]]:
     """A header and a row for each entry. Accuracy is in percent."""
-    metric = entries[0].score.metric
-    unit, digits = (100, 2) if metric == "accuracy" else (1, 4)
+    first = entries[0].score
+    metric, (unit, digits) = first.metric, (100, 2) if first.meaning.percent else (1, decimals(first.mean, 4))
     rows: list[list[Any]] = [["run", "seeds", metric, "ci95", "seed sd", "difference", "paired ci95", "queries"]]
     for entry in entries:
         score, difference = entry.score, entry.difference
@@ -94,7 +95,3 @@ def as_rows(entries: Sequence[Compared]) -> list[list[str | float]]:
 
 def _mean(scores: list[Score]) -> Score:
     return scores[0]._replace(values=np.mean([score.values for score in scores], 0))
-
-
-def _without_seed(run: Trained) -> str:
-    return repr(sorted(item for item in run.settings.items() if item[0] not in ("seed", "key", "pretrained")))

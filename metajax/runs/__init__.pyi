@@ -1,0 +1,11 @@
+from .comparing import compare as compare
+from .methods import METHODS as METHODS
+from .methods import Method as Method
+from .methods import Task as Task
+from .record import lasting as lasting
+from .resolving import resolve as resolve
+from .resolving import setup as setup
+from .spec import Spec as Spec
+from .trained import Trained as Trained
+from .trained import open_run as open_run
+from .training import train as train
