@@ -69,7 +69,7 @@ def test_imagenet_splits_on_a_stand_in(held_out):
     matching = script("matching")
     edges = ["n02077923", "n02085620", "n02113978", "n02114367"]  # the dogs, and their neighbours
     names = sorted({*matching["RANDOM"], *edges, *(f"n099{i:05}" for i in range(40))})
-    data = matching["imagenet_split"](mj.data.from_arrays(np.zeros((len(names), 1)), names).all, held_out)
+    data = matching["imagenet_split"](mj.data.from_arrays(np.arange(len(names))[:, None], names).all, held_out)
     assert sorted(data.train.names + data.val.names + data.test.names) == names
     if held_out == "rand":
         assert len(data.test) == 118

@@ -11,6 +11,7 @@ from metajax.core import tracing
 from metajax.core.types import Tree
 
 FACTORED = "factored_product"  # names a function whose several products are one layer
+KERNEL = "convolution_kernel"  # names a [*window, in, out] array that may be applied as a matrix of patches
 PRODUCTS = ("dot_general", "conv_general_dilated", "metajax_conv", "gather")
 Axes = tuple[frozenset[int], ...]  # for each axis of an array, the axes of a weight that it came from
 
@@ -52,6 +53,10 @@ def structure(forward: Callable[[Tree, Tree], Tree], weights: Tree, x: Tree) -> 
         flow = _Flow()
         for operand in operands:
             flow |= operand._replace(axes=frozenset())
+        if equation.primitive.name == "name" and equation.params["name"] == KERNEL:
+            for leaf, axes in _aligned(equation.invars[0], operands[0]):
+                if layout := _layout(equation, 1, axes):
+                    layouts.setdefault(leaf, layout)
         if not flow.data:
             return flow._replace(axes=frozenset(_moved_axes(equation, operands)))
         applied = [at for at, operand in enumerate(operands) if operand.weights and not operand.data]
@@ -133,7 +138,7 @@ def _layout(equation: Any, at: int, axes: Axes) -> Layout | None:
         inputs, stacked = numbers[0][at], numbers[1][at]
     elif name == "conv_general_dilated" and at == 1:
         inputs, window = numbers.rhs_spec[1:], numbers.rhs_spec[2:]
-    elif name == "metajax_conv" and at == 1:
+    elif name in ("metajax_conv", "name") and at == 1:
         inputs, window = range(rank - 1), list(range(rank - 2))
     elif name == "gather" and at == 0:
         inputs = numbers.start_index_map

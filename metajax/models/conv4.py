@@ -6,10 +6,12 @@ from typing import Any
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.nn.initializers import Initializer
 
 from metajax.core.batches import as_column, as_inputs
 from metajax.core.errors import InputError
+from metajax.core.structure import KERNEL
 from metajax.models.ops.conv import FEW_CHANNELS, on_cpu
 from metajax.models.ops.first_block import normalised_conv
 from metajax.models.statistics import moments
@@ -44,7 +46,7 @@ class ConvBlock(nn.Module):
 
         even = x.shape[1] % 2 == x.shape[2] % 2 == 0
         if on_cpu() and x.shape[-1] < FEW_CHANNELS and (even or not self.pool):
-            return normalised_conv(x, kernel, affine, mask, self.pool)
+            return normalised_conv(x, checkpoint_name(kernel, KERNEL), affine, mask, self.pool)
 
         # With the scale's sign moved into the kernel, the norm is increasing. It then commutes with the
         # pool, and can run after it on a quarter of the data.

@@ -55,7 +55,9 @@ with metajax.apps.console.program():
         assert (result.returncode, "compilation cache" in result.stderr) == (0, False), result.stderr
         return {file: file.stat().st_size for file in cache.glob("compiled/*-cache")}
 
-    (file,) = sizes_after_a_run()
-    os.truncate(file, 20)
+    for file in (files := sizes_after_a_run()):
+        os.truncate(file, 20)
     sizes_after_a_run()
-    assert sizes_after_a_run()[file] > 20
+    sizes = sizes_after_a_run()
+    assert sizes.keys() == files.keys()
+    assert min(sizes.values()) > 20

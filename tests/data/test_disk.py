@@ -50,7 +50,9 @@ def test_preparing_and_splitting_a_set_holds_little_of_it_in_memory(tmp_path, mo
     monkeypatch.setenv("METAJAX_RESIDENT_GB", "0.001")
     monkeypatch.setattr(disk, "BLOCK_BYTES", 2**20)
     tracemalloc.start()
-    records = (Record("train", f"c{i % 20}", np.full((128, 128, 3), i % 20, np.uint8)) for i in range(1_000))
+    records = (
+        Record("train", f"c{i % 20}", np.full((128, 128, 3), [i % 20, i // 20, 0], np.uint8)) for i in range(1_000)
+    )
     classes, _ = cache.decoded("large", None, lambda: records)
     again = mj.data.from_arrays(classes.x, classes.labels)
     episode = mj.data.episodes(again.train, 5, 2).sample(KEY)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -61,6 +63,7 @@ def test_sampled_splits_share_no_class(classes, sizes):
 def test_a_rotated_class_is_one_turn_of_its_parent():
     images = np.random.default_rng(0).integers(0, 256, (20, 3, 3, 1), np.uint8)
     test = mj.data.from_arrays(images.repeat(2, 0), np.arange(20).repeat(2)).test.rotated()
+    test = dataclasses.replace(test, groups_copies=False)
     support, query, classes = many(mj.data.episodes(test, ways=20), 1)
     assert set(classes[0] // 4) == set(map(int, test.names))
     for batch in (support, query):
@@ -69,7 +72,7 @@ def test_a_rotated_class_is_one_turn_of_its_parent():
 
 
 def test_what_is_too_small_is_named():
-    data = mj.data.from_arrays(np.zeros((7, 1)), ["cat"] * 5 + ["dog"] * 2)
+    data = mj.data.from_arrays(np.arange(7)[:, None], ["cat"] * 5 + ["dog"] * 2)
     with pytest.raises(mj.InputError, match=r"'dog' has 2 examples.* need 3"):
         mj.data.episodes(data.all, ways=2, shots=2, queries=1)
     with pytest.raises(mj.InputError, match="need 3 classes, but this split has 2"):

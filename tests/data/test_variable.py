@@ -62,7 +62,7 @@ def test_variable_episodes_compile_once_and_equal_their_unpadded_selves():
 @pytest.mark.parametrize("sampler", [mj.data.episodes, mj.data.variable_episodes])
 def test_a_within_alphabet_episode_has_one_alphabet(sampler):
     names = [f"{alphabet}/{i:02}" for alphabet, size in {"a": 5, "b": 15}.items() for i in range(size)]
-    classes = mj.data.from_arrays(np.zeros((40, 1)), names * 2).all
+    classes = mj.data.from_arrays(np.arange(40)[:, None], names * 2).all
     ids = many(sampler(classes, within=classes.families()), 200).classes
     in_b = [set(row[row >= 0] >= 5) for row in ids]
     assert {len(alphabets) for alphabets in in_b} == {1}
@@ -86,7 +86,7 @@ def test_no_group_is_on_both_sides(sampler):
 
 def test_a_mixture_draws_whole_episodes_from_each_source_equally():
     sources = [
-        mj.data.episodes(mj.data.from_arrays(np.full((2 * n, 1), i), np.arange(2 * n) // 2).all)
+        mj.data.episodes(mj.data.from_arrays(np.c_[np.full(2 * n, i), np.arange(2 * n)], np.arange(2 * n) // 2).all)
         for i, n in enumerate((5, 50))
     ]
     support, _, classes = many(mj.data.mixture(sources), 400)

@@ -26,6 +26,13 @@ def test_scale_and_shift_is_the_papers_layer_and_starts_as_the_identity():
     assert_close(jax.jit(network.apply)({**weights, "adapters": fast}, x), jax.jit(plain.apply)(by_hand, x))
 
 
+@pytest.mark.parametrize("side", [16, 17])  # the first block is fused at an even side
+def test_a_kernel_has_a_scale_for_each_pair_of_channels_however_it_is_applied(side):
+    network = mj.models.with_adapters(mj.models.Conv4(None, 5), mj.adapters.scale_and_shift())
+    scales = jax.eval_shape(network.init, KEY, jnp.ones((2, side, side, 3)))["adapters"]
+    assert [block["kernel"].shape for block in scales.values()] == [(3, 5), (5, 5), (5, 5), (5, 5)]
+
+
 @pytest.mark.parametrize("learn", [mj.adapters.scale_and_shift(), "all"])
 def test_pretrained_weights_stay_bit_identical_even_under_weight_decay(learn):
     tasks = mj.data.hard_tasks(mj.data.episodes(blobs().train, 3, 2, 2), 2, 2)

@@ -57,7 +57,7 @@ def test_each_choice_changes_the_meta_gradient_of_every_gradient_method(method, 
     small = {"model": "mlp", "width": 4, "ways": 2, "inner_steps": 2, "inner_rate": 0.3}
     usual = mj.recipes.resolve(method, "glyphs", **small)
     if usual.choices().items() >= choice.items():
-        choice = {"gradient": "unrolled"}
+        choice = {"gradient": "unrolled"} if "gradient" in choice else {"adapt": "all"}
     episode = mj.data.episodes(mj.data.load("glyphs").val, 2, 10, 2).sample(KEY)
 
     def gradient_size(spec):

@@ -51,7 +51,7 @@ def test_mistakes_are_named():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators have memories of their own")
 def test_cpu_devices_share_one_copy_of_the_data():
-    shards = plan(1, None).replicate(jnp.arange(2**21)).addressable_shards
+    shards = plan(4, None).replicate(jnp.arange(2**21)).addressable_shards
     assert len(shards) > len({shard.data.unsafe_buffer_pointer() for shard in shards}) == 1
 
 
