@@ -128,7 +128,9 @@ def test_other_learners_and_shapes_tell_queries_apart(method, choices, shape):
 
 def test_a_regression_and_a_taken_port_are_refused(url):
     with pytest.raises(mj.InputError, match="needs a run on images"):
-        DrawingClassifier(mj.recipes.Trained(None, None, None, mj.recipes.resolve("maml", "sinusoid"), 0))
+        DrawingClassifier(
+            mj.recipes.Trained(mj.maml(mj.models.MLP()), None, None, mj.recipes.resolve("maml", "sinusoid"), 0)
+        )
     with pytest.raises(mj.InputError, match="Choose another"):
         Server(None, urlsplit(url).port)
 

@@ -22,7 +22,9 @@ from tests.test_experiments import EXPERIMENTS, script
 
 PAPERS = sorted(file.stem for file in EXPERIMENTS.glob("[!_]*.py"))
 # These compute outside `Trial.train` and `Trial.test`, where a trace cannot stand in.
-UNTRACEABLE = re.compile(r"fit/|less_than|learned_optimizer/|.*(hausdorff|verification|gan-|-delta)|parts/lake-runs$")
+UNTRACEABLE = re.compile(
+    r"fit(_tables)?/|less_than|learned_optimizer/|.*(hausdorff|verification|gan-|-delta)|parts/lake-runs$"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +100,7 @@ def test_every_kind_of_row_traces(paper, monkeypatch):
 
 
 @pytest.mark.skipif(not os.environ.get("METAJAX_TEST_EVERY_ROW"), reason="takes an hour: set METAJAX_TEST_EVERY_ROW=1")
-@pytest.mark.parametrize("paper", sorted({*PAPERS} - {"fit"}))  # whose rows train nothing
+@pytest.mark.parametrize("paper", sorted({*PAPERS} - {"fit", "fit_tables"}))  # whose rows train nothing
 def test_every_row_runs(paper, tmp_path):
     models = {}
 

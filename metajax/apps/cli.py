@@ -1,11 +1,9 @@
 """The `metajax` command. JAX is imported inside each command, so that help is instant."""
 
 import ast
-import functools
 import json
 import runpy
 import sys
-from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,24 +11,11 @@ from typing import Any
 import click
 
 import metajax as mj
-from metajax.apps.console import program
+from metajax.apps.classifier import commands
+from metajax.apps.options import COLUMNS, COUNT, SEED, options, running
 from metajax.core import tabulate
 from metajax.core.errors import InputError
 
-COUNT = click.IntRange(min=1)
-SEED = click.IntRange(0, 2**32 - 1)
-
-
-def options(*decorators: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda command: functools.reduce(lambda command, option: option(command), reversed(decorators), command)
-
-
-COLUMNS = options(
-    click.option("--label", metavar="COLUMN", help="A CSV file's classes or targets.  [default: label]"),
-    click.option("--task", metavar="COLUMN", help="Its tasks, which make it a regression.  [default: task]"),
-    click.option("--group", metavar="COLUMN", help="Its patients or videos, say.  [default: group]"),
-    click.option("--ignore", metavar="COLUMN,...", help="Its columns that are not features."),
-)
 EPISODES = options(
     click.option("--episodes", type=COUNT, default=1_000),
     click.option("--data", help="Another data set than the run's."),
@@ -58,13 +43,12 @@ def main(imports: tuple[str, ...]) -> None:
     """Fast meta-learning and few-shot learning in JAX."""
 
 
-def running() -> Any:
-    return program(click.get_current_context().find_root().params["imports"])
-
+for command in (commands.fit, commands.predict, commands.score):
+    main.add_command(command)
 
 SETTINGS = options(
     click.option("--method", help="See `metajax list`."),
-    click.option("--data", help="A name from `metajax list`, tfds:NAME, a folder of classes or a CSV file."),
+    click.option("--data", help="A name from `metajax list`, tfds:NAME, a folder of classes or a table."),
     click.option("--ways", type=COUNT, help="Classes in an episode.  [default: 5]"),
     click.option("--shots", type=COUNT, help="Support examples of each class.  [default: 1; 10 for regression]"),
     click.option("--steps", type=COUNT, help="Train up to this outer step."),
@@ -167,49 +151,6 @@ def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
 
 
 @main.command()
-@click.argument("support", type=Path)
-@click.option("--out", required=True, type=Path, metavar="FILE", help="The classifier, as one safetensors file.")
-@click.option("--backbone", metavar="NAME", help="On Hugging Face, or a folder.  [default: facebook/dinov2-small]")
-@click.option("--run", type=Path, help="Adapt a trained run, in place of a backbone.")
-@click.option("--validation", type=Path, help="A folder of other classes, to calibrate on.")
-@COLUMNS
-def fit(support: Path, out: Path, label: str, task: str, group: str, ignore: str, **choices: Any) -> None:
-    """Make a classifier from a folder of pictures for each class, or from a CSV file."""
-    with running():
-        from metajax.apps.classifier.classifier import require_replaceable
-
-        require_replaceable(out)
-        columns = mj.data.Columns(label or "", task or "", group or "", mj.data.Columns.listed(ignore or ""))
-        classifier = mj.fit(support, columns=columns, **choices)
-        classifier.save(out)
-    kind = "classes" if classifier.examples.targets is None else "tasks"
-    click.echo(f"{out}: {len(classifier.names)} {kind}, {len(classifier.examples.y)} examples")
-    for name, score in classifier.scores.items():
-        click.echo(f"{name} accuracy {score['accuracy']:.1%} ({score['examples']} examples)")
-
-
-@main.command()
-@click.argument("file", type=Path)
-@click.argument("inputs", nargs=-1, required=True, type=Path)
-@click.option("--json", "form", flag_value="json", help="Print one JSON object a line.")
-@click.option("--csv", "form", flag_value="csv", help="Print a table, with a column for each class.")
-@click.option("--reject", is_flag=True, help='Answer "none of these" to an unfamiliar picture.')
-@click.option("--picture", type=Path, metavar="FILE.png", help="Draw each input beside its nearest examples.")
-def predict(file: Path, inputs: tuple[Path, ...], form: str | None, reject: bool, picture: Path | None) -> None:
-    """Classify pictures, folders of them, or the rows of CSV files, with a FILE that fit wrote."""
-    with running():
-        from metajax.apps.classifier import output
-
-        if picture:
-            output.require_sheet_path(picture)
-        classifier = mj.load_classifier(file)
-        predictions = classifier.predict_encoded(encoded := classifier.encode(inputs), reject)
-        click.echo(output.as_text(predictions, form))
-        if picture:
-            output.save_sheet(mj.classifier.contact_sheet(classifier, encoded, predictions), picture)
-
-
-@main.command()
 @click.argument("runs", nargs=-1, required=True, type=Path, metavar="RUN...")
 @EPISODES
 @click.option("--format", "form", type=click.Choice(list(tabulate.FORMATS)), default="markdown")
@@ -265,8 +206,8 @@ def list_names(method: str | None) -> None:
                     "sinusoid": "regression on sine waves; no download",
                     **{name: entry.summary for name, entry in CATALOGUE.items()},
                     "tfds:NAME": "any labelled set of tensorflow-datasets",
-                    "PATH": "a folder or zip file, with a folder of pictures for each class",
-                    "FILE.csv": "a row for each example, with a label column, or a task and a target column",
+                    "PATH": "a folder or zip file, with a folder of pictures for each class, or a table of labels",
+                    "FILE.csv": "or .xlsx or .parquet: a row for each example, with a label, or a task and a target",
                 },
             }
     show(sections)

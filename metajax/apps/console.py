@@ -3,6 +3,7 @@
 import gc
 import importlib
 import io
+import logging
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import click
 
 from metajax.core.errors import DivergenceError, InputError
+from metajax.core.tabulate import printable
 
 MOST_PIXELS = 500_000_000  # above any camera's; Pillow's own limit is below some phones'
 MOST_COMPILED_BYTES = 2**30
@@ -48,7 +50,7 @@ def program(imports: Sequence[str] = ()) -> Iterator[None]:
         hosts.join_hosts()
         if jax.distributed.is_initialized() and not hosts.is_first():
             sys.stdout = io.StringIO()  # every host has the same results, and the first prints them
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _saying():
             warnings.showwarning = _show_warning
             for name in imports:
                 _import(name)
@@ -61,11 +63,45 @@ def program(imports: Sequence[str] = ()) -> Iterator[None]:
             lost = (
                 "" if expected else f"{traceback.format_exc()}If another host has stopped, start all again to resume."
             )
-            click.ClickException(lost or str(error)).show()
+            click.ClickException(lost or _plain(error)).show()
             os._exit(1)
         if expected:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(_plain(error)) from error
         raise
+
+
+class _Notes(logging.Handler):
+    """Each line once, though a command may read its data several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (line := printable(record.getMessage())) not in self.said:
+            self.said.add(line)
+            click.echo(line, err=True)
+
+
+@contextmanager
+def _saying() -> Iterator[None]:
+    """Print what is made of the user's files."""
+    log, notes = logging.getLogger("metajax"), _Notes()
+    level, propagates = log.level, log.propagate
+    log.addHandler(notes)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(notes)
+        log.setLevel(level)
+        log.propagate = propagates
+
+
+def _plain(message: object) -> str:
+    """It may quote a file's name, which must not steer the terminal."""
+    return "\n".join(map(printable, str(message).split("\n")))
 
 
 def _import(name: str) -> None:
@@ -88,4 +124,4 @@ def _show_warning(message: Any, category: type[Warning], *_: Any, **__: Any) -> 
         for file in (cache_folder() / "compiled").glob(f"{damaged[1]}-*"):
             remove(file)
     else:
-        click.echo(f"Warning: {message}", err=True)
+        click.echo(f"Warning: {_plain(message)}", err=True)

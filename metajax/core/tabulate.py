@@ -17,6 +17,15 @@ def printable(cell: str | float) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(cell))
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def some_of(names: Sequence[object], most: int = 12) -> str:
+    """The first few names, and how many follow."""
+    return ", ".join(map(printable, map(str, names[:most]))) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def as_csv(rows: Rows) -> str:
     def guarded(cell: str | float) -> str | float:
         """A spreadsheet would run text that starts like a formula."""

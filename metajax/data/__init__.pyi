@@ -5,8 +5,8 @@ from .benchmarks.meta_dataset import meta_dataset as meta_dataset
 from .classes import Classes as Classes
 from .classes import Dataset as Dataset
 from .classes import from_arrays as from_arrays
+from .inputs.columns import Columns as Columns
 from .inputs.images import with_channels as with_channels
-from .inputs.tables import Columns as Columns
 from .samplers.hard import hard_tasks as hard_tasks
 from .samplers.listed import Listed as Listed
 from .samplers.listed import padded as padded

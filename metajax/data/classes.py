@@ -122,6 +122,10 @@ class Dataset:
         if shared := sorted(set(self.val_names) & set(self.test_names)):
             raise InputError(f"Class {shared[0]!r} is in both the validation and the test split.")
 
+    def with_examples(self, x: np.ndarray) -> "Dataset":
+        """The same splits, with each example of `all` replaced."""
+        return replace(self, all=replace(self.all, x=x))
+
     @cached_property
     def train(self) -> Classes:
         return self.all.subset(set(self.all.names) - {*self.val_names, *self.test_names})

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from metajax.core.types import Network, Tree
 from metajax.data.classes import Classes
 from metajax.data.inputs import images
 from metajax.models.backbones.checkpoint import Preprocessing
-from metajax.models.backbones.hub import DEFAULT, read_backbone
+from metajax.models.backbones.hub import DEFAULT, Packed, converted, read_backbone
 from metajax.models.ops.conv import on_cpu
 from metajax.models.wrappers import starting_from
 from metajax.training.devices import map_tasks, plan
@@ -121,4 +121,22 @@ def load(name: str | PathLike[str] = DEFAULT, revision: str | None = None) -> Ba
         name: on Hugging Face, or a folder with the same files.
         revision: a commit on the hub. For a folder, a `Backbone.revision` that it must still have.
     """
-    return Backbone(*read_backbone(name, revision))
+    name, revision, packed = read_backbone(name, revision)
+    return Backbone(name, revision, *converted(name, packed))
+
+
+class Source(NamedTuple):
+    """Where to find a backbone again, or else its very files."""
+
+    name: str
+    revision: str
+    files: Packed | None = None
+
+    def load(self) -> Backbone:
+        if self.files is None:
+            return load(self.name, self.revision)
+        # Embeddings are cached by revision, so that of a stranger's file is not taken on trust.
+        return Backbone(self.name, self.files.digest(), *converted(self.name, self.files))
+
+    def packed(self) -> "Source":
+        return self if self.files else Source(*read_backbone(self.name, self.revision))

@@ -1,6 +1,5 @@
 """A data set as a run sees it: its kind, and episodes in the form that the run's model takes."""
 
-import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ from metajax import data
 from metajax.core.errors import InputError
 from metajax.core.sources import Tasks
 from metajax.data.benchmarks import catalogue
-from metajax.data.classes import held_out
-from metajax.data.inputs import preparation, tables
+from metajax.data.inputs import images, preparation, rows, table_files
+from metajax.data.inputs.tables import Table
 from metajax.methods.recipe import Kind
 from metajax.runs.spec import Contents, Source, Spec
 
@@ -53,17 +52,7 @@ class Data(NamedTuple):
 
 def open_data(source: Source) -> Data:
     """For a new run, whose preparation of inputs comes from the training split."""
-    if catalogue.is_table(source.name):
-        return _open_table(source, None)
-    if source.label or source.task or source.group or source.ignore:
-        raise InputError(f"label, task, group and ignore name columns of a CSV file, which {source.name} is not.")
-    if source.name == SINUSOID:
-        return Data(source, None, "regression", preparation.Arrays((1,)))
-    splits = data.load(source.name, size=source.size or None)
-    shape = splits.all.x.shape[1:]
-    if len(shape) != 3:
-        return Data(source, splits, "text" if source.name == "ptb" else "features", preparation.Arrays(shape))
-    return Data(source, splits, "characters" if shape[-1] == 1 else "photos", preparation.Pictures.of(splits.train.x))
+    return _open(source, None)
 
 
 def open_for_run(spec: Spec, name: str | None = None) -> Data:
@@ -72,12 +61,12 @@ def open_for_run(spec: Spec, name: str | None = None) -> Data:
     foreign = source.name != spec.source.name
     if not foreign and is_path(source.name) and not Path(source.name).exists():
         raise InputError(f"The run's data is no longer at {source.name}. Say where it is now, with --data.")
-    if catalogue.is_table(source.name):
-        opened = _open_table(source, inputs if isinstance(inputs, preparation.Rows) else None)
-    elif foreign and isinstance(inputs, preparation.Pictures):
-        opened = _prepared(open_data(Source(source.name, max(inputs.shape[:2]))), inputs)
+    if foreign and isinstance(inputs, preparation.Pictures):
+        opened = _prepared(_open(Source(source.name, max(inputs.shape[:2])), inputs), inputs)
+    elif foreign and not table_files.is_table(Path(source.name)):
+        opened = _open(Source(source.name, source.size), inputs)
     else:
-        opened = open_data(Source(source.name, source.size))
+        opened = _open(source, inputs)
     if (opened.kind == "regression") != spec.regression:
         raise InputError(f"A model for {spec.source.name} cannot be used on {source.name}: only one is a regression.")
     if opened.inputs.shape != inputs.shape:
@@ -97,24 +86,36 @@ def absolute(name: str) -> str:
     return str(path.resolve()) if is_path(name) and path.exists() else str(name)
 
 
+def _open(source: Source, known: preparation.Preparation | None) -> Data:
+    if (table := catalogue.table_named(source.name, source.columns)) is not None:
+        return _open_table(table, source, known if isinstance(known, preparation.Rows) else None)
+    if any(source.columns) and not is_path(source.name):
+        raise InputError(f"label, task, group and ignore name columns of a table, which {source.name} is not.")
+    if source.name == SINUSOID:
+        return Data(source, None, "regression", preparation.Arrays((1,)))
+    display = known.display if isinstance(known, preparation.Pictures) else None
+    entry = catalogue.entry_for(source.name, source.columns, display)
+    splits = catalogue.load_entry(entry, source.size or None)
+    shape = splits.all.x.shape[1:]
+    if len(shape) != 3:
+        return Data(source, splits, "text" if source.name == "ptb" else "features", preparation.Arrays(shape))
+    inputs = preparation.Pictures.of(splits.train.x, entry.display if entry.items else images.Display())
+    return Data(source, splits, "characters" if shape[-1] == 1 else "photos", inputs)
+
+
 def _prepared(opened: Data, inputs: preparation.Pictures) -> Data:
     if not (opened.splits and isinstance(opened.inputs, preparation.Pictures)) or opened.inputs == inputs:
         return opened
     x = np.stack([inputs(picture) for picture in opened.splits.all.x])
-    return opened._replace(splits=_with_examples(opened.splits, x), inputs=inputs)
+    return opened._replace(splits=opened.splits.with_examples(x), inputs=inputs)
 
 
-def _open_table(source: Source, rows: preparation.Rows | None) -> Data:
-    table = tables.read(Path(source.name).expanduser())
-    ignored = [] if rows else tables.Columns.listed(source.ignore)
-    columns = table.roles(
-        tables.Columns(source.label, source.task, source.group, ignored, rows.features if rows else ())
-    )
-    splits = held_out(table.classes(columns))
-    rows = rows or preparation.Rows.of(tuple(columns.features), splits.train.x)
+def _open_table(table: Table, source: Source, known: preparation.Rows | None) -> Data:
+    columns = source.columns._replace(ignore=(), categories=(), numbers=()) if known else source.columns
+    found = rows.labelled(table, columns, known.features if known else ())
+    splits, columns = found.dataset(), found.columns
+    inputs = known or preparation.Rows.of(found.features, splits.train.x)
     source = msgspec.structs.replace(source, label=columns.label, task=columns.task, group=columns.group)
-    return Data(source, _with_examples(splits, rows(splits.all.x)), "regression" if columns.task else "features", rows)
-
-
-def _with_examples(splits: data.Dataset, x: np.ndarray) -> data.Dataset:
-    return dataclasses.replace(splits, all=dataclasses.replace(splits.all, x=x))
+    return Data(
+        source, splits.with_examples(inputs(splits.all.x)), "regression" if columns.task else "features", inputs
+    )

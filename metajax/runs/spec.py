@@ -13,6 +13,7 @@ from metajax.core.errors import InputError
 from metajax.core.fields import Amount, Count, Seed, Whole
 from metajax.core.learner import Learner
 from metajax.core.types import Tree
+from metajax.data.inputs.columns import Columns
 from metajax.data.inputs.preparation import Preparation
 from metajax.methods.recipe import Kind, Method, Task
 from metajax.models.catalogue import Architecture
@@ -29,6 +30,9 @@ SHARED = (
     "task",
     "group",
     "ignore",
+    "categories",
+    "numbers",
+    "sheet",
     "seed",
     "model",
     "width",
@@ -56,6 +60,14 @@ class Source(msgspec.Struct, frozen=True):
     task: str = ""
     group: str = ""
     ignore: str = ""
+    categories: str = ""
+    numbers: str = ""
+    sheet: str = ""
+
+    @property
+    def columns(self) -> Columns:
+        lists = {"ignore": self.ignore, "categories": self.categories, "numbers": self.numbers}
+        return Columns.parsed(self.label, self.task, self.group, self.sheet, **lists)
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -249,12 +261,12 @@ def _from_format_1(old: Mapping[str, Any]) -> Flat:
     if "scaling" in old:
         inputs = {
             "type": "rows",
-            "features": old["features"],
+            "features": [{"name": name} for name in old["features"]],
             "mean": old["scaling"][0],
             "deviation": old["scaling"][1],
         }
     elif len(shape) == 3:
-        inputs = {"type": "pictures", "shape": shape, "light_ink": shape[-1] == 1}
+        inputs = {"type": "pictures", "shape": shape, "light_ink": shape[-1] == 1, "display": {"as_stored": True}}
     fingerprint = str(old.get("training_data", [""])[0])[:16]
     flat = defaults(method, old["kind"]) | {"tempered": False, "zero_head": False, **old}
     if old["method"] == "reptile" and old["inner"] != "sgd":  # any other name meant Adam

@@ -1,5 +1,6 @@
 import csv
 import json
+import pickle
 import re
 import shutil
 import struct
@@ -35,25 +36,59 @@ def photos(tmp_path, monkeypatch):
 
 def test_from_a_folder_to_a_prediction_in_a_fresh_process(photos, tiny_backbone):
     report = metajax(f"fit photos --out birds --backbone {tiny_backbone}").stdout
-    assert report == "birds: 3 classes, 6 examples\nleave-one-out accuracy 100.0% (5 examples)\n"
-    queries = [paint(f"new/{colour}.jpg", colour, 9) for colour in sorted(COLOURS)]
-    backbone = mj.backbones.load(tiny_backbone)
-    asked, *taught = (
-        backbone.embed(map(Image.open, files)) for files in [queries, *map(Path.iterdir, sorted(photos.iterdir()))]
+    assert (
+        report
+        == "birds: 3 classes, 6 examples\nleave-one-out accuracy 100.0% (95% interval 56.6% to 100.0%, 5 examples)\n"
     )
-    centres = np.array([(z / np.linalg.norm(z, axis=1, keepdims=True)).sum(0) for z in taught])
-    cosines = asked @ centres.T / np.outer(np.linalg.norm(asked, axis=1), np.linalg.norm(centres, axis=1))
-    expected = np.exp(cosines / mj.classifier.CALIBRATED[mj.backbones.DEFAULT].temperature)
+    queries = [paint(f"new/{colour}.jpg", colour, 9) for colour in sorted(COLOURS)]
+    expected = mj.fit(photos, backbone=tiny_backbone).predict(queries)
 
     shutil.rmtree(photos)
     lines = python("-m", "metajax", "predict", "birds", "new", "--json", "--picture", "sheet.png").stdout.splitlines()
     for line, query, row in zip(map(json.loads, lines), queries, expected, strict=True):
         assert (line["input"], line["label"]) == (str(query), query.stem)
-        assert_close(np.array([line["probabilities"][name] for name in sorted(COLOURS)]), row / row.sum(), 1e-3)
+        assert_close(line["probabilities"], row.probabilities, 1e-3)
     assert Image.open("sheet.png").height > 300
     classifier = mj.load_classifier("birds")
     nearest = classifier.nearest(classifier.encode(queries), 1)[:, 0]
-    assert [classifier.names[y] for y in classifier.examples.y[nearest]] == sorted(COLOURS)
+    assert [classifier.names[y] for y in classifier.examples_at_hand().y[nearest]] == sorted(COLOURS)
+
+
+def test_a_file_has_no_pictures_so_another_machine_draws_a_sheet_only_if_they_are_kept(
+    photos, tiny_backbone, monkeypatch
+):
+    metajax(f"fit photos --out plain --backbone {tiny_backbone}")
+    metajax(f"fit photos --out kept --backbone {tiny_backbone} --keep-examples")
+    assert Path("plain").stat().st_size < 64 * 64 * 3 < Path("kept").stat().st_size / 6
+    monkeypatch.setenv("METAJAX_CACHE", "elsewhere")
+    assert "--keep-examples" in metajax("predict plain photos --picture sheet.png").stderr
+    assert metajax("predict kept photos --picture sheet.png").exit_code == 0
+    paint("more/grey/0.png", (128, 128, 128))
+    assert "4 classes, 7 examples" in metajax("fit more --add-to kept --out kept").stdout
+    shutil.move("more/grey", photos)
+    assert_close(mj.load_classifier("kept").head.weights, mj.fit(photos, backbone=tiny_backbone).head.weights)
+
+
+def test_a_backbone_can_move_or_travel_in_the_file(photos, tiny_backbone):
+    shutil.copytree(tiny_backbone, "project/backbone")
+    classifier = mj.fit(photos, backbone="project/backbone")
+    expected = classifier.predict(photos)
+    assert pickle.loads(pickle.dumps(classifier)).predict(photos) == expected
+    classifier.save("project/file"), classifier.save("whole", with_backbone=True)
+    Path("project").rename("moved")
+    assert mj.load_classifier("moved/file").predict(photos) == expected
+    Path("moved/backbone").rename("apart")
+    assert "has moved, say where to with --backbone" in metajax("predict moved/file photos").stderr
+    assert mj.load_classifier("moved/file", backbone="apart").predict(photos) == expected
+    shutil.rmtree("apart")
+    assert mj.load_classifier("whole").predict(photos) == expected
+
+
+def test_pictures_in_memory_fit_as_their_files_do(photos, tiny_backbone):
+    files = sorted(photos.glob("*/*"))
+    expected, names = mj.fit(photos, backbone=tiny_backbone), [file.parent.name for file in files]
+    for pictures in (files, list(map(Image.open, files)), np.stack(list(map(Image.open, files)))):
+        assert_identical(mj.fit(pictures, names, backbone=tiny_backbone).head.weights, expected.head.weights)
 
 
 def test_neither_file_names_nor_leftovers_nor_zipping_change_a_bit(photos, tiny_backbone):
@@ -79,19 +114,22 @@ def test_a_test_folder_is_scored_and_copies_do_not_vouch_for_each_other(photos, 
     paint("split/test/red/right.png", "red", 5), paint("split/test/red/wrong.png", "blue", 6)
     classifier = mj.fit("split", backbone=tiny_backbone)
     assert len(classifier.examples.y) == 7
-    assert classifier.scores == {
-        "leave-one-out": {"accuracy": 1, "examples": 5},
-        "test": {"accuracy": 0.5, "examples": 2},
-    }
+    scores = {name: (score["accuracy"], score["examples"]) for name, score in classifier.scores.items()}
+    assert scores == {"leave-one-out": (1, 5), "test": (0.5, 2)}
     assert classifier.score("split/test") == {"red": 0.5}  # the classes before it are absent
 
 
-def test_none_of_these_takes_validation_classes(photos, tiny_backbone):
+def test_none_of_these_takes_a_second_example_or_else_validation_classes(photos, tiny_backbone):
     queries = [paint("known.png", "blue", 7), paint("grey.png", (128, 128, 128))]
-    with pytest.raises(mj.InputError, match="no threshold"):
-        mj.fit(photos, backbone=tiny_backbone).predict(queries, reject=True)
     for i in range(12):
         paint(f"others/{i % 3}/{i}.png", [(220, 220, 30), (30, 220, 220), (220, 30, 220)][i % 3], i)
+    plain, validated = (mj.fit(photos, backbone=tiny_backbone, validation=other) for other in (None, "others"))
+    assert [each.label for each in plain.predict(queries, reject=True)] == ["blue", None]
+    assert plain.predict(queries) == validated.predict(queries)  # its own examples know better than other classes
+    for file in photos.glob("*/[12].png"):
+        file.unlink()
+    with pytest.raises(mj.InputError, match="no threshold"):
+        mj.fit(photos, backbone=tiny_backbone).predict(queries, reject=True)
     classifier = mj.fit(photos, backbone=tiny_backbone, validation="others")
     assert [each.label for each in classifier.predict(queries, reject=True)] == ["blue", None]
     assert None not in [each.label for each in classifier.predict(queries)]
@@ -156,6 +194,8 @@ def test_a_damaged_classifier_is_refused_by_name(photos, tiny_backbone):
     for content in (whole[:-100], whole[:-1] + bytes([whole[-1] ^ 1])):
         Path("birds").write_bytes(content)
         assert re.search("birds is.*damaged", metajax("predict birds photos").stderr)
+        assert metajax(f"fit photos --out birds --backbone {tiny_backbone}").exit_code == 0
+        assert Path("birds").read_bytes() == whole
 
 
 def test_a_table_is_matched_by_column_names_and_class_names(tmp_path, monkeypatch):

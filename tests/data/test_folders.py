@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import metajax as mj
-from metajax.data.inputs import folders, images
+from metajax.data.inputs import images, trees
 from tests.helpers import assert_close, assert_identical
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)
@@ -18,7 +18,7 @@ PICTURE = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)
 def decoded(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
-    return images.decode(file, "file").astype(int)
+    return images.decode(file, "file", display=images.Display()).astype(int)
 
 
 @pytest.mark.parametrize("tag", range(1, 9))
@@ -124,6 +124,6 @@ def test_every_unreadable_picture_is_named_at_once(tmp_path):
 
 
 def test_a_zip_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "LARGEST_ZIP", 10)
+    monkeypatch.setattr(trees, "LARGEST_ZIP", 10)
     with pytest.raises(mj.InputError, match="limits"):
         mj.data.load(shutil.make_archive(tmp_path / "big", "zip", write(tmp_path / "in", "cat/a.png")))

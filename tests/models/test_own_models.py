@@ -277,11 +277,9 @@ def test_a_convolution_keeps_its_precision_in_every_derivative():
             }
 
 
-@pytest.mark.parametrize("method", [mj.protonet, mj.ridge, mj.matching, mj.siamese, mj.proto_maml, None])
+@pytest.mark.parametrize("method", [mj.protonet, mj.ridge, mj.matching, mj.siamese, mj.proto_maml])
 def test_distances_and_solves_name_their_precision(method):
-    from metajax.apps.classifier.heads import gaussian_head
-
-    learner = method(mj.PIXELS) if method else gaussian_head()
+    learner = method(mj.PIXELS)
     with jax.default_matmul_precision(None):
         found = precisions(
             lambda p, s: learner.predict(learner.adapt(p, s, KEY), X), learner.init(KEY, EPISODE), EPISODE.support

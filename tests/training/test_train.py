@@ -78,7 +78,7 @@ def test_keeps_the_best_step_on_validation(tmp_path, peak, kept):
 def test_divergence_names_its_cause_and_keeps_the_last_good_step(tmp_path, loss, cause):
     with pytest.raises(mj.DivergenceError, match=f"step 4.*{cause}"):
         count(tmp_path, 9, counter(loss))
-    assert count(tmp_path, 3).params == 3
+    assert count(tmp_path, 3, counter(loss)).params == 3
 
 
 def test_nan_in_the_data_is_blamed_on_the_data():

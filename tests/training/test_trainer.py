@@ -94,7 +94,7 @@ def test_whole_numbers_are_logged_and_the_logs_own_columns_are_kept():
 @pytest.mark.parametrize("name", SEARCHES)
 def test_an_optimizer_that_needs_the_loss_function_solves_least_squares_inside_and_outside(name):
     episode, start = linear_episode(), jnp.ones(3)
-    inside = mj.maml(LINEAR, MSE, SEARCHES[name], steps=100).adapt(start, episode.support, KEY).weights
+    inside = mj.maml(LINEAR, MSE, SEARCHES[name], steps=200).adapt(start, episode.support, KEY).weights
     outside = mj.train(mj.maml(LINEAR, MSE, steps=0), [episode], SEARCHES[name], 100, 2, params=start).params
     assert_close((inside, outside), tuple(np.linalg.solve(*least_squares(batch)) for batch in episode[:2]), atol=2e-3)
 

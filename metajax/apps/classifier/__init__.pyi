@@ -1,6 +1,10 @@
+from .estimator import FewShotClassifier as FewShotClassifier
 from .heads import CALIBRATED as CALIBRATED
 from .heads import Calibration as Calibration
 from .heads import calibrate as calibrate
 from .heads import cosine_head as cosine_head
 from .heads import familiarity as familiarity
+from .predictions import Prediction as Prediction
+from .report import Report as Report
+from .sheet import confusion_matrix as confusion_matrix
 from .sheet import contact_sheet as contact_sheet

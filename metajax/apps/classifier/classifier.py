@@ -1,46 +1,30 @@
-"""A fitted classifier: its predictions, its scores and its file."""
+"""A fitted classifier: its predictions and its scores."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import logging
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from metajax.apps.classifier.heads import Calibration, cosine_head, familiarity, gaussian_head
-from metajax.apps.classifier.inputs import Encoded, Input, Pictures, Rows
-from metajax.core import storage
-from metajax.core.errors import DivergenceError, InputError
-from metajax.core.types import Batch, Tree
-from metajax.data.inputs import folders, preparation, tables
-from metajax.methods.metric.heads import unit
-from metajax.runs.spec import stored_spec
-from metajax.runs.trained import Trained, restored
-from metajax.training.evaluate import predictor
+from metajax.apps.classifier import files
+from metajax.apps.classifier.examples import Examples
+from metajax.apps.classifier.heads import KEPT, Calibration
+from metajax.apps.classifier.held_out import HeldOut
+from metajax.apps.classifier.inputs import Encoded, Input, Labelled, Pictures, Rows
+from metajax.apps.classifier.linear_head import LinearHead
+from metajax.apps.classifier.predictions import Predictions
+from metajax.apps.classifier.report import Report
+from metajax.apps.classifier.run_head import RunHead
+from metajax.apps.classifier.support import unit
+from metajax.core.errors import InputError
+from metajax.core.tabulate import counted
+from metajax.data.inputs.columns import Columns
 
-CHUNK = 256  # queries per compiled call
-HELD_OUT, HELD_OUT_OF_A_RUN = 200, 20  # the most examples that leave-one-out tries; a run adapts anew for each
-
-
-class Prediction(NamedTuple):
-    input: str
-    label: str | None  # None is "none of these", or a regression
-    probabilities: dict[str, float]  # by class name
-    value: float | None = None  # of a regression
-
-
-class Examples(NamedTuple):
-    """The support set, in an order that depends on its contents alone."""
-
-    x: np.ndarray
-    y: np.ndarray  # an index into `names`
-    groups: np.ndarray  # copies of one example share a group
-    targets: np.ndarray | None = None  # of a regression, whose `names` are tasks
-    thumbnails: np.ndarray | None = None
+NUMBERS_AT_ONCE = 2**20  # inputs or probabilities
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,177 +32,144 @@ class Classifier:
     """What `fit` and `load_classifier` return. No prediction depends on the other inputs."""
 
     names: tuple[str, ...]
-    examples: Examples
     reader: Pictures | Rows
-    run: Trained | None = None
-    calibration: Calibration | None = None  # with a backbone
-    scores: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # by how they were estimated
+    head: LinearHead | RunHead
+    held_out: HeldOut
+    scores: dict[str, dict[str, float]]  # accuracies, by how they were estimated
+    equal_priors: bool
+    calibration: Calibration | None  # a backbone's, for when no example can be left out
+    examples: Examples | None  # at hand after fitting, or if the file keeps them
+    keeps_examples: bool  # whether its file, or its pickle, has them
+    digest: str  # of the examples
 
-    def predict(self, inputs: Input | Sequence[Input], *, reject: bool = False) -> list[Prediction]:
-        """One prediction for each picture or row. With `reject`, an unfamiliar picture gets the label None."""
-        return self.predict_encoded(self.encode(inputs), reject)
+    @property
+    def is_regression(self) -> bool:
+        return isinstance(self.head, RunHead) and self.head.run.spec.regression
 
-    def encode(self, inputs: Input | Sequence[Input]) -> Encoded:
-        inputs = list(inputs) if isinstance(inputs, list | tuple) else [inputs]  # type: ignore[list-item]
-        if not inputs:
+    def predict(self, inputs: Input, *, reject: bool | float = False, coverage: float | None = None) -> Predictions:
+        """One prediction for each picture or row.
+
+        Args:
+            reject: give an unfamiliar input the label None. A number is the share of the known classes' examples
+                that this may happen to, and True means 0.05.
+            coverage: also give `candidates`, which include the right class for that share of inputs.
+        """
+        return self.predict_encoded(self.encode(inputs, thumbnails=False), reject, coverage)
+
+    def encode(self, inputs: Input, sheet: str = "", thumbnails: bool = True) -> Encoded:
+        if isinstance(inputs, list | tuple) and not inputs:
             raise InputError("There is nothing to predict.")
-        return self.reader.encode(inputs)
+        return self.reader.encode(inputs, sheet, thumbnails)
 
-    def predict_encoded(self, encoded: Encoded, reject: bool = False) -> list[Prediction]:
-        if reject and (self.calibration is None or self.calibration.threshold is None):
+    def predict_encoded(
+        self, encoded: Encoded, reject: bool | float = False, coverage: float | None = None
+    ) -> Predictions:
+        thresholds = self._least_familiarity(reject), self._least_probability(coverage)
+        if self.is_regression:
+            return Predictions(encoded.names, (), np.zeros((len(encoded.x), 0)), self._values(encoded))
+        probabilities = np.empty((len(encoded.x), len(self.names)), np.float32)
+        familiarity = np.empty(len(encoded.x), np.float32) if isinstance(self.head, LinearHead) else None
+        for rows in self.blocks(encoded):
+            probabilities[rows], familiar = self.head(self.reader.inputs(encoded.x[rows]))
+            if familiarity is not None:
+                familiarity[rows] = familiar
+        return Predictions(encoded.names, self.names, probabilities, None, familiarity, *thresholds)
+
+    def blocks(self, encoded: Encoded) -> Iterator[slice]:
+        """As many inputs at a time as take little memory."""
+        width = self.reader.inputs(encoded.x[:1]).size
+        step = max(1, NUMBERS_AT_ONCE // max(len(self.names), width, 64))
+        return (slice(first, first + step) for first in range(0, len(encoded.x), step))
+
+    def report(self, labelled: Input, y: Any = None, *, columns: Columns | None = None) -> Report:
+        """How it does on labelled examples, which are given as to `fit`. Classes are matched by name."""
+        if self.is_regression:
+            raise InputError("Only classes can be scored here. `metajax eval` scores a run's regression.")
+        return self.report_on(self.reader.labelled(labelled, y, columns or Columns()))
+
+    def report_on(self, labelled: Labelled) -> Report:
+        if unknown := sorted(set(labelled.truth.tolist()) - set(self.names)):
             raise InputError(
-                "This classifier has no threshold for none of these. That takes a backbone, and unless metajax "
-                "has calibrated it, validation classes when fitting."
+                f"The class {unknown[0]!r} is among these examples, but the classifier was not fitted to it."
             )
-        if self.examples.targets is not None:
-            return [
-                Prediction(name, None, {}, value)
-                for name, value in zip(encoded.names, self._values(encoded), strict=True)
-            ]
-        shares = np.asarray(jax.nn.softmax(self._outputs(self._adapted, encoded.x)[:, : len(self.names)]))
-        labels: Any = np.array(self.names, object)[shares.argmax(1)]
-        if reject and self.calibration:
-            familiar = np.asarray(familiarity(self._support, encoded.x, len(self.names)))
-            labels[familiar < self.calibration.threshold] = None
-        return [
-            Prediction(name, label, dict(zip(self.names, row.tolist(), strict=True)))
-            for name, label, row in zip(encoded.names, labels, shares, strict=True)
-        ]
+        if copies := int(self.copies_in(labelled.encoded).sum()):
+            log.warning("%s of these were fitted, which flatters the score.", counted(copies, "example"))
+        return Report(self.predict_encoded(labelled.encoded), labelled.truth, labelled.groups)
 
-    def score(self, labelled: str | PathLike[str], label: str = "") -> dict[str, float]:
-        """The accuracy on each class of a folder of classes, or of a CSV file. Classes are matched by name."""
-        path = Path(labelled).expanduser()
-        if isinstance(self.reader, Rows):
-            table = tables.read(path)
-            truth = table.text(table.roles(tables.Columns(label, features=self.reader.features)).label)
-            encoded = self.reader.encode([table])
-        else:
-            _, names, files = zip(*folders.listing(path), strict=True)
-            truth, encoded = np.array(names), self.reader.encode_files(files)
-        if unknown := sorted(set(truth.tolist()) - set(self.names)):
-            raise InputError(f"{path} has the class {unknown[0]!r}, which the classifier was not fitted to.")
-        right = truth == [prediction.label for prediction in self.predict_encoded(encoded)]
-        return {name: float(right[truth == name].mean()) for name in self.names if name in truth}
+    def score(self, labelled: Input, label: str = "") -> dict[str, float]:
+        """The accuracy on each class of a folder of classes, or of a table."""
+        return self.report(labelled, columns=Columns(label)).by_class
 
-    def leave_one_out(self) -> dict[str, float] | None:
-        """The `accuracy` over some `examples`, each classified without its group. None if no class can spare one."""
-        x, y, groups, targets, _ = self.examples
-        spare = np.flatnonzero([len(set(groups[y == k])) > 1 for k in range(len(self.names))])
-        rows = np.flatnonzero(np.isin(y, spare))
-        if targets is not None or not len(rows):
-            return None
-        count = min(len(rows), HELD_OUT_OF_A_RUN if self.run else HELD_OUT)
-        rows = rows[np.linspace(0, len(rows) - 1, count, dtype=int)]
-        adapt, predict = self._compiled
-        right = [
-            predict(adapt(self._support._replace(mask=groups != groups[i])), x[i : i + 1]).argmax() == y[i]
-            for i in rows
-        ]
-        return {"accuracy": float(np.mean(right)), "examples": len(rows)}
+    def copies_in(self, encoded: Encoded) -> np.ndarray:
+        """`bool[n]`: which inputs were fitted, as far as its examples are at hand."""
+        known = {row.tobytes() for row in examples.x} if (examples := self.examples_at_hand()) else set()
+        return np.array([row.tobytes() in known for row in encoded.x])
+
+    def examples_at_hand(self) -> Examples | None:
+        """Its own, or those in the cache of the machine that saved it."""
+        return self.examples or files.cached_examples(self.digest)
 
     def nearest(self, encoded: Encoded, count: int) -> np.ndarray:
         """`int[n, count]`: the examples most like each input, in a backbone's embeddings or a run's outputs."""
+        if not (examples := self.examples_at_hand()):
+            raise InputError("The classifier's examples are not on this machine. Fit it with --keep-examples.")
 
-        def described(x: Any) -> Array:
-            if self.run:
-                x = self._outputs(self._adapted, x)[:, : len(self.names)]
+        def described(x: np.ndarray) -> np.ndarray:
+            x = self.reader.inputs(x)
+            if isinstance(self.head, RunHead):
+                x = self.head.outputs(x)[:, : len(self.names)]
                 x = x - x.mean(1, keepdims=True)
             return unit(x)
 
-        return np.argsort(-np.asarray(described(encoded.x) @ described(self.examples.x).T), 1, stable=True)[:, :count]
+        return np.argsort(-described(encoded.x) @ described(examples.x).T, 1, stable=True)[:, :count]
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """One safetensors file. It holds a backbone's name and revision, but a run's whole weights."""
-        backbone = isinstance(self.reader, Pictures) and self.reader.backbone and self.reader.network
-        storage.save(
-            require_replaceable(Path(path)),
-            {"examples": self.examples, "run": self.run and {"params": self.run.params, "state": self.run.state}},
-            classes=self.names,
-            **_stored_reader(self.reader),
-            preprocessing=backbone.preprocessing._asdict() if backbone else None,
-            run=self.run and self.run.spec.flat(),
-            calibration=self.calibration and self.calibration._asdict(),
-            scores=self.scores,
+    def save(self, path: str | PathLike[str], *, with_backbone: bool = False) -> None:
+        """One safetensors file. `with_backbone` puts the backbone's weights in it, for a machine with no network."""
+        files.save(self, Path(path).expanduser(), with_backbone)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, files.stored(self)
+
+    def _least_familiarity(self, reject: bool | float) -> float | None:
+        if not reject:
+            return None
+        rate = 1 - KEPT if reject is True else _share("reject", reject)
+        if (threshold := self.held_out.least_familiarity(rate)) is not None:
+            return threshold
+        if self.calibration and self.calibration.threshold is not None and np.isclose(rate, 1 - KEPT):
+            return self.calibration.threshold
+        raise InputError(
+            "This classifier has no threshold for none of these at that rate. That takes a class with two different "
+            "examples, and no run. With one picture of each class, a backbone's validation classes give one for 0.05."
         )
 
-    @property
-    def _support(self) -> Batch:
-        return Batch(self.examples.x, self.examples.y, ways=len(self.names))
+    def _least_probability(self, coverage: float | None) -> float | None:
+        return None if coverage is None else self.held_out.least_probability(_share("coverage", coverage))
 
-    @cached_property
-    def _compiled(self) -> tuple[Callable[[Batch], Tree], Callable[[Tree, Any], Array]]:
-        if self.run:
-            return predictor(self.run.learner, self.run.params, self.run.state)
-        ways = len(self.names)
-        head = cosine_head(self.calibration.temperature, ways) if self.calibration else gaussian_head(ways)
-        return predictor(head, {"embedding": {}, "head": {}}, None)
-
-    @cached_property
-    def _adapted(self) -> Tree:
-        adapt, _ = self._compiled
-        return adapt(self._support)
-
-    def _outputs(self, adapted: Tree, x: np.ndarray) -> np.ndarray:
-        _, predict = self._compiled
-        size = min(CHUNK, 1 << (len(x) - 1).bit_length())  # few shapes, and so few compilations
-        chunks = [np.resize(x[first : first + size], (size, *x.shape[1:])) for first in range(0, len(x), size)]
-        outputs = np.concatenate([predict(adapted, chunk) for chunk in chunks])[: len(x)]
-        if not np.isfinite(outputs).all():
-            raise DivergenceError("The predictions are not finite. The inputs may be far from any seen in training.")
-        return outputs
-
-    def _values(self, encoded: Encoded) -> list[float]:
-        x, y, _, targets, _ = self.examples
-        assert isinstance(self.reader, Rows) and targets is not None and encoded.tasks is not None
-        (adapt, _), values = self._compiled, np.zeros(len(encoded.x))
-        for task in np.unique(encoded.tasks).tolist():
+    def _values(self, encoded: Encoded) -> np.ndarray:
+        assert isinstance(self.reader, Rows) and isinstance(self.head, RunHead)
+        tasks, values = (
+            np.full(len(encoded.x), "") if encoded.tasks is None else encoded.tasks,
+            np.zeros(len(encoded.x)),
+        )
+        for task in np.unique(tasks).tolist():
             if task not in self.names:
                 raise InputError(f"There were no examples of the task {task!r} when fitting.")
-            own, asked = y == self.names.index(task), encoded.tasks == task
-            values[asked] = self._outputs(adapt(Batch(x[own], targets[own])), encoded.x[asked])[:, 0]
-        return (self.reader.columns.mean[-1] + self.reader.columns.deviation[-1] * values).tolist()
+            asked = tasks == task
+            values[asked] = self.head.outputs(self.reader.inputs(encoded.x[asked]), self.names.index(task))[:, 0]
+        return self.reader.columns.mean[-1] + self.reader.columns.deviation[-1] * values
 
 
-def load_classifier(path: str | PathLike[str]) -> Classifier:
-    """A file that `Classifier.save` wrote. Its backbone, if it has one, is loaded on the first prediction."""
-    arrays, details = storage.load(path := Path(path))
-    if "classes" not in details:
-        raise InputError(f"{path} is not a classifier. `metajax fit` makes one.")
-    run = details["run"] and restored(
-        stored_spec(details["run"], details["format"]), storage.within(arrays, "run"), path
-    )
-    return Classifier(
-        tuple(details["classes"]),
-        Examples(**storage.within(arrays, "examples")),
-        _loaded_reader(details, run),
-        run,
-        details["calibration"] and Calibration(**details["calibration"]),
-        details["scores"],
-    )
+def load_classifier(path: str | PathLike[str], backbone: str | PathLike[str] | None = None) -> Classifier:
+    """A file that `Classifier.save` wrote. `backbone` says where its backbone's folder is, if that has moved."""
+    return Classifier(**files.load(Path(path).expanduser(), backbone))
 
 
-def _stored_reader(reader: Pictures | Rows) -> dict[str, Any]:
-    """A run's preparation of pictures is stored with its spec."""
-    if isinstance(reader, Pictures):
-        return {"pictures": {"backbone": reader.backbone, "revision": reader.revision}}
-    scaling = [reader.columns.mean, reader.columns.deviation]
-    return {"rows": {"features": reader.features, "scaling": scaling, "task": reader.task}}
+def _unpickled(arrays: dict[str, np.ndarray], details: dict[str, Any]) -> Classifier:
+    return Classifier(**files.restored(arrays, details, Path("the pickle")))
 
 
-def _loaded_reader(details: dict[str, Any], run: Any) -> Pictures | Rows:
-    if rows := details.get("rows"):
-        mean, deviation = map(tuple, rows["scaling"])
-        return Rows(preparation.Rows(tuple(rows["features"]), mean, deviation), rows["task"])
-    return Pictures(details["pictures"]["backbone"], details["pictures"]["revision"], run and run.spec.contents.inputs)
-
-
-def require_replaceable(path: Path) -> Path:
-    """A classifier may replace another, but not a photograph or a table that was named by mistake."""
-    if not path.parent.is_dir():
-        raise InputError(f"There is no folder {path.parent} to save in.")
-    try:
-        if not path.exists() or (path.is_file() and not path.stat().st_size) or "classes" in storage.load(path)[1]:
-            return path
-    except InputError:
-        pass
-    raise InputError(f"{path} exists and is not a classifier, so it is kept. Choose another name.")
+def _share(name: str, value: float) -> float:
+    if not 0 < value < 1:
+        raise InputError(f"{name} must be between 0 and 1, not {value}.")
+    return value

@@ -1,9 +1,9 @@
-"""The classifiers that `fit` puts over a backbone's embeddings, or over a table's columns."""
+"""The cosine head over a backbone's embeddings, which `fit` uses if each class has one picture."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,12 +13,11 @@ from metajax.core.learner import Learner
 from metajax.core.types import Batch, Tree
 from metajax.data.classes import Classes
 from metajax.data.samplers.sampling import episodes
-from metajax.methods.metric.heads import Head, exact_product, label_matrix, squared_distances, unit
+from metajax.methods.metric.heads import Head, exact_product, label_matrix, unit
 from metajax.methods.metric.metric_based import PIXELS, metric_based
 from metajax.methods.metric.protonet import prototypes
 
 KEPT = 0.95  # the share of known classes' examples that pass the threshold
-PRIOR_EXAMPLES = 2  # how many examples' worth of belief that a column varies as much within classes as overall
 
 
 class Calibration(NamedTuple):
@@ -45,33 +44,14 @@ def cosine_head(temperature: float, ways: int | None = None) -> Learner:
     return metric_based(PIXELS, head, ways=ways)
 
 
-def gaussian_head(ways: int | None = None) -> Learner:
-    """Over standardised columns: Gaussian classes that share one covariance, shrunk towards the identity."""
-
-    def fit(_: Tree, z: Array, labels: Array) -> Tree:
-        centres = prototypes(z, labels)
-        spread = (z - labels @ centres) * labels.sum(1, keepdims=True)
-        width, free = z.shape[1], labels.sum() - (labels.sum(0) > 0).sum()
-        prior = PRIOR_EXAMPLES + width * jnp.minimum(1, width / jnp.maximum(free, 1))
-        variances = (jnp.square(spread).sum(0) + PRIOR_EXAMPLES) / (free + PRIOR_EXAMPLES)
-        return centres, jnp.linalg.cholesky((spread.T @ spread + prior * jnp.diag(variances)) / (free + prior))
-
-    def logits(_: Tree, summary: Tree, queries: Array) -> Array:
-        centres, root = summary
-        whitened = (jax.scipy.linalg.solve_triangular(root, z.T, lower=True).T for z in (queries, centres))
-        return -squared_distances(*whitened) / 2
-
-    return metric_based(PIXELS, Head(fit, logits, transductive=False), ways=ways)
-
-
 def familiarity(support: Batch, x: Tree, ways: int) -> Array:
     """Each embedding's mean cosine to the examples of its nearest class. Their number does not bias it."""
     labels = label_matrix(support, ways)
     return losses.hide_absent(exact_product(unit(x), prototypes(unit(support.x), labels).T), labels.any(0)).max(1)
 
 
-def calibrate(validation: Classes, count: int = 500) -> Calibration:
-    """The most likely temperature, and the threshold, in `count` 5-way episodes each of 1 and 5 shots.
+def calibrate(validation: Classes, count: int = 500, shots: Sequence[int] = (1, 5)) -> Calibration:
+    """The most likely temperature, and the threshold, in `count` 5-way episodes for each number of `shots`.
 
     Args:
         validation: embeddings of classes like those that will be fitted, but not those themselves.
@@ -87,8 +67,8 @@ def calibrate(validation: Classes, count: int = 500) -> Calibration:
         return cosines, query.y, familiarity(support, query.x, ways)
 
     keys, run = jax.random.split(jax.random.key(0), count), jax.jit(jax.vmap(outcomes, (None, 0)))
-    drawn = [run(episodes(validation, ways, min(shots, most)), keys) for shots in (1, 5)]
+    drawn = [run(episodes(validation, ways, min(each, most)), keys) for each in shots]
     cosines, labels, known = jax.tree.map(lambda *parts: np.concatenate(parts), *drawn)
     candidates = np.geomspace(0.005, 1, 100)
-    surprise = jax.lax.map(lambda temperature: losses.cross_entropy(cosines / temperature, labels), candidates)
-    return Calibration(round(float(candidates[surprise.argmin()]), 4), round(float(np.quantile(known, 1 - KEPT)), 3))
+    loss = jax.lax.map(lambda temperature: losses.cross_entropy(cosines / temperature, labels), candidates)
+    return Calibration(round(float(candidates[loss.argmin()]), 4), round(float(np.quantile(known, 1 - KEPT)), 3))

@@ -1,33 +1,29 @@
 """Predictions as the command line writes them."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from metajax.apps.classifier.classifier import Prediction
+from metajax.apps.classifier.predictions import Prediction, Predictions
 from metajax.core import storage, tabulate
 from metajax.core.errors import InputError
 
 MAKER = {"Software": "metajax"}
 
 
-def as_text(predictions: Sequence[Prediction], form: str | None) -> str:
+def as_text(predictions: Predictions, form: str | None, header: bool) -> str:
     """JSON lines, CSV, or else tab-separated lines."""
-    regression = predictions[0].value is not None
+    extras = ["familiarity"] * (predictions.familiarity is not None)
+    extras += ["candidates"] * (predictions.least_probability is not None)
+    regression = predictions.values is not None
     if form == "json":
-        fields = ("input", "value") if regression else ("input", "label", "probabilities")
+        fields = ("input", "value") if regression else ("input", "label", "probabilities", *extras)
         return "\n".join(json.dumps({name: getattr(each, name) for name in fields}) for each in predictions)
     if form == "csv":
-        header = (
-            ["input", "value"] if regression else ["input", "label", *(f"p({n})" for n in predictions[0].probabilities)]
-        )
-        rows = (
-            [p.input, p.label or "" if p.value is None else p.value, *p.probabilities.values()] for p in predictions
-        )
-        return tabulate.as_csv([header, *rows])
+        titles = ["value"] if regression else ["label", *(f"p({name})" for name in predictions.classes), *extras]
+        return tabulate.as_csv([["input", *titles]] * header + [[each.input, *_cells(each)] for each in predictions])
     return "\n".join("\t".join(map(tabulate.printable, [each.input, *_answer(each)])) for each in predictions)
 
 
@@ -46,8 +42,18 @@ def save_sheet(figure: Any, path: Path) -> None:
         figure.savefig(partial, metadata=MAKER)
 
 
+def _cells(prediction: Prediction) -> list[Any]:
+    _, label, probabilities, value, familiarity, candidates = prediction
+    extras = [familiarity, None if candidates is None else "; ".join(candidates)]
+    return (
+        [value] if value is not None else [label or "", *probabilities.values(), *(e for e in extras if e is not None)]
+    )
+
+
 def _answer(prediction: Prediction) -> list[str]:
-    if prediction.value is not None:
-        return [f"{prediction.value:.6g}"]
-    label = prediction.label
-    return ["(none of these)"] if label is None else [label, f"{prediction.probabilities[label]:.1%}"]
+    _, label, probabilities, value, _, candidates = prediction
+    if value is not None:
+        return [f"{value:.6g}"]
+    if label is None:
+        return ["(none of these)"]
+    return [label, f"{probabilities[label]:.1%}", *([] if candidates is None else [f"{{{', '.join(candidates)}}}"])]

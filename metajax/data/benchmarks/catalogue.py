@@ -17,7 +17,10 @@ from metajax.data.benchmarks.glyphs import glyphs
 from metajax.data.benchmarks.official import Record
 from metajax.data.cache import OWN_PREFIX, decoded
 from metajax.data.classes import Classes, Dataset, held_out, shuffled
-from metajax.data.inputs import folders, tables
+from metajax.data.inputs import folders, images, pictures, rows
+from metajax.data.inputs.columns import Columns
+from metajax.data.inputs.preparation import Rows
+from metajax.data.inputs.tables import Table
 
 
 class Entry(NamedTuple):
@@ -26,7 +29,8 @@ class Entry(NamedTuple):
     split: Callable[[Classes], Dataset]
     size: int | None = None
     rotations: bool = False
-    path: Path | None = None  # of a user's own pictures
+    items: Sequence[folders.Item] = ()  # a user's own pictures
+    display: images.Display = images.AS_STORED
 
 
 def _by_name(val: Sequence[str], test: Sequence[str]) -> Callable[[Classes], Dataset]:
@@ -86,30 +90,35 @@ def load(
     size: int | None = None,
     rotations: bool | None = None,
     per_class: int | None = None,
-    columns: tables.Columns | None = None,
+    columns: Columns | None = None,
 ) -> Dataset:
     """A data set, split by class. The first call downloads and decodes it.
 
     Args:
         name: one from `metajax list`, `tfds:NAME`, a folder or zip file with a folder for each class, or
-            a CSV file.
+            a table.
         size: resize pictures to this side, in place of the set's usual one.
         rotations: whether quarter turns are classes of their own, in place of the set's usual choice.
         per_class: keep at most this many examples of each class, of a TFDS set or a folder.
-        columns: the roles of a CSV file's columns.
+        columns: the roles of a table's columns.
     """
-    if is_table(name):
-        table = tables.read(Path(name).expanduser())
-        return held_out(table.classes(table.roles(columns or tables.Columns())))
-    entry = _entry(name)
+    columns = columns or Columns()
+    if (table := table_named(name, columns)) is None:
+        return load_entry(entry_for(name, columns), size, rotations, per_class)
+    found = rows.labelled(table, columns)
+    splits = found.dataset()
+    return splits.with_examples(Rows.of(found.features, splits.train.x).unscaled(splits.all.x))
+
+
+def load_entry(entry: Entry, size: int | None, rotations: bool | None = None, per_class: int | None = None) -> Dataset:
     classes, origins = _decoded(entry, size, per_class)
     classes = classes.rotated(entry.rotations if rotations is None else rotations)
-    return entry.split(classes) if entry.path is None else folders.split(classes, origins)
+    return folders.split(classes, origins) if entry.items else entry.split(classes)
 
 
 def examples(name: Name, split: str, *, size: int | None = None) -> Batch:
     """A set's official split by example, such as MNIST's "train", as one labelled batch sorted by class."""
-    classes, origins = _decoded(_entry(name), size, None)
+    classes, origins = _decoded(entry_for(name), size, None)
     chosen = origins == split
     if not chosen.any():
         raise InputError(f"{name} has no split {split!r}, only {', '.join(np.unique(origins))}.")
@@ -121,20 +130,22 @@ def is_named(name: Name) -> bool:
     return isinstance(name, str) and (name in CATALOGUE or name.startswith("tfds:"))
 
 
-def is_table(name: Name) -> bool:
-    return not is_named(name) and tables.is_table(Path(name).expanduser())
+def table_named(name: Name, columns: Columns) -> Table | None:
+    """None for a name that stands for anything but rows."""
+    return None if is_named(name) else folders.table_of_rows(Path(name).expanduser(), columns)
 
 
-def _entry(name: Name) -> Entry:
+def entry_for(name: Name, columns: Columns | None = None, display: images.Display | None = None) -> Entry:
+    """`display` is that of a model's own pictures, if these are to be decoded like them."""
     if is_named(name):
         return CATALOGUE.get(str(name)) or Entry("", str(name), held_out)
-    if (path := Path(name).expanduser()).exists():
-        return Entry(
-            "", OWN_PREFIX + hashlib.sha256(bytes(path.resolve())).hexdigest()[:24], held_out, folders.SIZE, path=path
+    if not (path := Path(name).expanduser()).exists():
+        raise InputError(
+            f"There is no data set {str(name)!r}. Choose a folder, a table, tfds:NAME or one of {', '.join(CATALOGUE)}."
         )
-    raise InputError(
-        f"There is no data set {str(name)!r}. Choose a folder, a CSV file, tfds:NAME or one of {', '.join(CATALOGUE)}."
-    )
+    items, source = folders.listing(path, columns), OWN_PREFIX + hashlib.sha256(bytes(path.resolve())).hexdigest()[:24]
+    display = pictures.display_for([item.file for item in items], display)
+    return Entry("", source, held_out, folders.SIZE, items=items, display=display)
 
 
 def _decoded(entry: Entry, size: int | None, per_class: int | None) -> tuple[Classes, np.ndarray]:
@@ -144,8 +155,8 @@ def _decoded(entry: Entry, size: int | None, per_class: int | None) -> tuple[Cla
     size = size or entry.size
 
     def records() -> Iterable[Record]:
-        if entry.path:
-            return folders.records(entry.path, per_class)
+        if entry.items:
+            return folders.records(entry.items, entry.display, per_class)
         if entry.source == "glyphs":
             return glyphs(size or 28)
         if entry.source == "ptb":
@@ -157,6 +168,8 @@ def _decoded(entry: Entry, size: int | None, per_class: int | None) -> tuple[Cla
         return tfds.stock_records(entry.source.removeprefix("tfds:"), per_class)
 
     name = entry.source + (f"-first{per_class}" if per_class else "")
-    classes, origins = decoded(name, size, records, folders.signature(entry.path) if entry.path else "only")
+    classes, origins = decoded(
+        name, size, records, folders.signature(entry.items, entry.display) if entry.items else "only"
+    )
     # A benchmark stays as its makers published it, with the few copies that it has.
     return replace(classes, groups_copies=entry not in CATALOGUE.values()), origins

@@ -4,7 +4,7 @@ import importlib.util
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from metajax.core.errors import InputError
 from metajax.data.benchmarks.official import Record
 from metajax.data.inputs import images
 
-# TFDS installs its usual format for random access on Linux alone.
-FILE_FORMAT = "array_record" if importlib.util.find_spec("array_record") else "parquet"
+# ArrayRecord installs on Linux alone. Parquet is no way out: TFDS's writer of it drops most of the examples.
+FILE_FORMAT = "array_record" if importlib.util.find_spec("array_record") else "tfrecord"
 
 
 def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
@@ -35,9 +35,9 @@ def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
         labelled and inputs in features and isinstance(features[inputs], tfds.features.Tensor | tfds.features.Image)
     ):
         raise InputError(f"tfds:{name} has no image or tensor with a class label. Its features are {features}.")
+    if _is_sequential(builder) and importlib.util.find_spec("tensorflow") is None:
+        raise InputError(f"Preparing tfds:{name} takes TensorFlow: install metajax with its tensorflow extra.")
     if not builder.is_prepared():
-        if importlib.util.find_spec("tensorflow") is None:
-            raise InputError(f"Preparing tfds:{name} takes TensorFlow: install metajax with its tensorflow extra.")
         _prepare(builder)
 
     # TFDS's own decoder, without TensorFlow, leaves 1-bit pictures as 0 and 1.
@@ -48,8 +48,7 @@ def stock_records(name: str, per_class: int | None = None) -> Iterator[Record]:
     if only and only not in builder.info.splits:
         raise InputError(f"tfds:{name} has no split {only!r}, only {', '.join(builder.info.splits)}.")
     for split in [only] if only else builder.info.splits:
-        source = builder.as_data_source(split, decoders=decoders)
-        for index, example in enumerate(source):
+        for index, example in enumerate(_examples(builder, split, decoders)):
             if not room.any():
                 return
             if example[label] < 0 or not room[example[label]]:  # a test split may withhold its labels
@@ -69,13 +68,25 @@ def _stock_builder(name: str) -> Any:
         if ":" in name:  # a community set, whose code would be fetched and run
             raise ValueError("names with a namespace are not supported")
         if prepared := sorted(Path(folder).glob(f"{name}/*/dataset_info.json")):
-            builder = tfds.builder_from_directory(prepared[-1].parent)
-            if builder.info.file_format != tfds.core.FileFormat.TFRECORD:
-                return builder
-            folder = cache_folder() / "tfds"  # that copy has no random access, so prepare another
+            return tfds.builder_from_directory(prepared[-1].parent)
         return tfds.builder(name, data_dir=folder, file_format=FILE_FORMAT)
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
         raise InputError(f"tensorflow-datasets cannot build {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def _is_sequential(builder: Any) -> bool:
+    return builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD)
+
+
+def _examples(builder: Any, split: str, decoders: Any) -> Iterable[dict[str, Any]]:
+    """In their stored order. A copy that was prepared for random access needs no TensorFlow."""
+    if _is_sequential(builder):
+        in_order = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
+        return tfds.as_numpy(builder.as_dataset(split, decoders=decoders, read_config=in_order))
+    source, expected = builder.as_data_source(split, decoders=decoders), builder.info.splits[split].num_examples
+    if len(source) != expected:
+        raise InputError(f"{builder.data_dir} has {len(source)} of its {expected} {split} examples. Delete it.")
+    return source
 
 
 def _prepare(builder: Any) -> None:

@@ -1,65 +1,95 @@
-"""A user's own pictures: a folder for each class, in a folder or a zip file."""
+"""A user's own labelled pictures, in a folder or a zip file: a folder for each class, or a table of labels."""
 
-import functools
 import hashlib
-import io
 import itertools
+import logging
 import os
 import unicodedata
 import warnings
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from metajax.core.errors import InputError
-from metajax.data.benchmarks.archives import DAMAGE
+from metajax.core.tabulate import some_of
 from metajax.data.benchmarks.official import Record
 from metajax.data.classes import Classes, Dataset, held_out
-from metajax.data.inputs import images
+from metajax.data.inputs import images, label_tables, pictures, table_files, trees
+from metajax.data.inputs.columns import Columns
+from metajax.data.inputs.label_tables import SPLITS, Index, Item
+from metajax.data.inputs.tables import Table
+from metajax.data.inputs.trees import Tree
 
 SIZE = 84
-DECODED_AT_ONCE = 16
 TOLERATED_CONTRADICTIONS = 0.002  # as a share of the pictures
-LARGEST_ZIP = 64 * 2**30  # unpacked bytes
-LARGEST_FILE = 2**30
-LEFTOVERS = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
-# Notes and sidecars. Any other file must be a picture, so that none is dropped unannounced.
-NOT_PICTURES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", ".yaml", ".yml", ".pdf"}
-SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-SPLITS |= {"test": "test", "testing": "test"}
-
-Tree = dict[str, Any]  # a folder: its files and folders by name
+log = logging.getLogger(__name__)
 
 
-class Item(NamedTuple):
-    split: str
-    name: str  # of its class
-    file: Any  # has `read_bytes`
+def listing(path: Path, columns: Columns | None = None) -> list[Item]:
+    """The labelled pictures in a folder or a zip file, or those that a table names."""
+    columns = columns or Columns()
+    if not path.exists():
+        raise InputError(f"There is no folder or file {path}.")
+    if table_files.is_table(path):
+        table = table_files.read(path, columns.sheet)
+        if not (found := _around(table, path, columns)):
+            raise InputError(f"{path} names no pictures that are beside it.")
+        return label_tables.items(table, *found, (), "train", columns)
+    whole = trees.read(path)
+    root, others = trees.only_pictures(whole)
+    files = trees.flat(root)
+    index = Index(files) if any(map(table_files.is_table, others)) else None
+    tables = _tables_in(whole, index, columns) if index else {}
+    trees.say_skipped([file for file in others if str(file) not in {table.file for table, _ in tables.values()}])
+    if not (index and tables):
+        if any(columns):
+            raise InputError(f"Only a table has columns, and {path} has none that names its pictures.")
+        return _by_folder(root, path)
+    if not any(columns) and (items := _by_folder_beside(tables, index, root, path)):
+        return items
+    items = _by_tables(tables, index, columns)
+    trees.say_skipped(sorted(set(files.values()) - {item.file for item in items}, key=str), "no label")
+    return items
 
 
-def signature(path: Path) -> str:
-    """Changes when a file is added, removed, renamed or saved again."""
-    files = _files(_folder_tree(path)) if path.is_dir() else [path]
-    listing = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr(listing).encode()).hexdigest()[:24]
+def table_of_rows(path: Path, columns: Columns) -> Table | None:
+    """The table at `path`, unless there is none, or it only labels pictures."""
+    if not table_files.is_table(path):
+        return None
+    table = table_files.read(path, columns.sheet)
+    return None if _around(table, path, columns) else table
 
 
-def records(path: Path, per_class: int | None = None) -> Iterator[Record]:
-    """Every picture, at any depth within its class's folder."""
+def files_in(path: Path) -> list[Any]:
+    """The pictures at any depth of a folder or zip file, or else the file itself."""
+    if not (path.is_dir() or path.suffix.lower() == ".zip"):
+        return [path]
+    root, others = trees.only_pictures(trees.read(path))
+    trees.say_skipped(others)
+    return list(trees.flat(root).values())
+
+
+def signature(items: Sequence[Item], display: images.Display) -> str:
+    """Changes when a file is added, removed, renamed, labelled anew or saved again."""
+    stats = (item.file.stat() for item in items)
+    found = [(*map(str, item), stat.st_size, stat.st_mtime_ns) for item, stat in zip(items, stats, strict=True)]
+    return hashlib.sha256(repr((found, display)).encode()).hexdigest()[:24]
+
+
+def records(items: Sequence[Item], display: images.Display, per_class: int | None = None) -> Iterator[Record]:
     seen, wanted = Counter[str](), []
-    for item in listing(path):
+    for item in items:
         seen[item.name] += 1
         if per_class is None or seen[item.name] <= per_class:
             wanted.append(item)
     digests = []
-    for item, picture in zip(wanted, pictures([item.file for item in wanted]), strict=True):
+    for item, picture in zip(wanted, pictures.decoded([item.file for item in wanted], display), strict=True):
         digests.append(hashlib.sha256(picture.tobytes()).digest())
-        yield Record(item.split, item.name, picture)
+        yield Record(item.split, item.name, picture, item.group)
     name_contradictions(wanted, digests)
 
 
@@ -72,46 +102,6 @@ def name_contradictions(items: Sequence[Item], contents: Sequence[bytes]) -> Non
         if len(lines) > TOLERATED_CONTRADICTIONS * len(items):
             raise InputError(f"{message}\nRemove one of each pair.")
         warnings.warn(message, stacklevel=2)
-
-
-def pictures(files: Sequence[Any], prepare: Callable[[np.ndarray], Any] = lambda picture: picture) -> Iterator[Any]:
-    """`prepare` of each picture, from a file or from memory. Those that cannot be read are named together."""
-
-    def attempt(file: Any) -> Any:
-        try:
-            picture = images.decode(io.BytesIO(file.read_bytes()), file) if _is_file(file) else images.in_memory(file)
-        except InputError as error:
-            return error
-        except (*DAMAGE, RuntimeError) as error:  # RuntimeError is a zip with a password
-            return InputError(f"{file} cannot be read: {error}")
-        try:
-            return prepare(picture)
-        except InputError as error:
-            return InputError(f"{file}: {error}" if _is_file(file) else str(error))
-
-    failures = []
-    with ThreadPoolExecutor(min(DECODED_AT_ONCE, os.cpu_count() or 1)) as pool:
-        for first in range(0, len(files), DECODED_AT_ONCE):
-            for result in pool.map(attempt, files[first : first + DECODED_AT_ONCE]):
-                if isinstance(result, InputError):
-                    failures.append(str(result))
-                elif not failures:
-                    yield result
-    if failures:
-        raise InputError("\n".join([*failures, "Remove these files, or save them as JPEG or PNG."]))
-
-
-def name_of(file: Any, position: int) -> str:
-    return str(file) if _is_file(file) else f"picture {position}"
-
-
-def _is_file(item: Any) -> bool:
-    return hasattr(item, "read_bytes")
-
-
-def files_in(path: Path) -> list[Any]:
-    """The pictures at any depth of a folder or zip file, or else the file itself."""
-    return _files(_tree(path)) if path.is_dir() or path.suffix.lower() == ".zip" else [path]
 
 
 def split(classes: Classes, origins: np.ndarray) -> Dataset:
@@ -137,8 +127,8 @@ def split(classes: Classes, origins: np.ndarray) -> Dataset:
     return Dataset(classes, parts["val"], parts["test"])
 
 
-def listing(path: Path) -> list[Item]:
-    root = _tree(path)
+def _by_folder(root: Tree, path: Path) -> list[Item]:
+    """Every picture, at any depth within its class's folder."""
     while len(root) == 1 and _has_subfolders(*root.values()) and next(iter(root)).casefold() not in SPLITS:
         (root,) = root.values()  # a zip file usually wraps everything in one folder
     parts = [
@@ -152,8 +142,10 @@ def listing(path: Path) -> list[Item]:
     for part, classes in parts or [("train", root)]:
         for name, tree in classes.items():
             if not isinstance(tree, dict):
-                raise InputError(f"{tree} is in no class's folder. Move it into one, or remove it.")
-            if not (files := _files(tree)):
+                raise InputError(
+                    f"{tree} is in no class's folder. Make a folder for each class, or add a table of labels."
+                )
+            if not (files := trees.flat(tree).values()):
                 raise InputError(f"In {path}, the class folder {name} has no pictures.")
             items += [Item(part, unicodedata.normalize("NFC", name), file) for file in files]
     if not items:
@@ -161,54 +153,77 @@ def listing(path: Path) -> list[Item]:
     return items
 
 
-def _tree(path: Path) -> Tree:
-    return _folder_tree(path) if path.is_dir() else _zip_tree(path)
-
-
-def _folder_tree(folder: Path) -> Tree:
-    children = [child for child in sorted(folder.iterdir()) if _wanted(child.name, child.is_dir())]
-    return {child.name: _folder_tree(child) if child.is_dir() else child for child in children}
-
-
-def _zip_tree(path: Path) -> Tree:
-    try:
-        # Several archivers write UTF-8 names without saying so.
-        archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
-    except (zipfile.BadZipFile, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is neither a folder nor a zip file with UTF-8 names ({error}).") from error
-    sizes = [member.file_size for member in archive.infolist()]
-    if sum(sizes) > LARGEST_ZIP or max(sizes, default=0) > LARGEST_FILE:
-        limits = f"{LARGEST_ZIP >> 30} GiB in all and {LARGEST_FILE >> 30} GiB a file"
-        raise InputError(f"{path} unpacks to more than the limits of {limits}.")
-    root: Tree = {}
-    for member in sorted(archive.namelist()):
-        *parents, name = member.replace("\\", "/").split("/")  # a folder's own entry ends in an empty name
-        if all(_wanted(parent, True) for parent in parents):
-            tree = functools.reduce(lambda tree, parent: tree.setdefault(parent, {}), parents, root)
-            if name and _wanted(name, False):
-                tree[name] = _Member(archive, member)
-    return root
-
-
-class _Member(NamedTuple):
-    archive: zipfile.ZipFile
-    name: str
-
-    def read_bytes(self) -> bytes:
-        return self.archive.read(self.name)
-
-    def __str__(self) -> str:
-        return f"{self.name} in {self.archive.filename}"
-
-
-def _wanted(name: str, is_folder: bool) -> bool:
-    leftover = name.startswith(".") or name.casefold() in LEFTOVERS
-    return not leftover and (is_folder or Path(name).suffix.casefold() not in NOT_PICTURES)
-
-
 def _has_subfolders(tree: Any) -> bool:
     return isinstance(tree, dict) and any(isinstance(child, dict) for child in tree.values())
 
 
-def _files(tree: Any) -> list[Any]:
-    return [file for child in tree.values() for file in _files(child)] if isinstance(tree, dict) else [tree]
+Tables = dict[tuple[str, ...], tuple[Table, str]]  # by their place, each with its column of file names
+
+
+def _tables_in(whole: Tree, index: Index, columns: Columns) -> Tables:
+    found = {}
+    for at, file in trees.flat(whole).items():
+        if table_files.is_table(file):
+            with suppress(InputError):  # it is then skipped and counted, as any other file
+                table = table_files.read(file, columns.sheet)
+                if len(table.cells) > 1 and (files := label_tables.column_of_files(table, index, columns)):
+                    found[at] = table, files
+    return found
+
+
+def _by_tables(tables: Tables, index: Index, columns: Columns) -> list[Item]:
+    """One table, or one for each split, whose name or folder says which."""
+    splits = {}
+    for at in tables:
+        words = [*at[:-1], *at[-1].replace("-", ".").replace("_", ".").split(".")]
+        splits[at] = next((SPLITS[word.casefold()] for word in reversed(words) if word.casefold() in SPLITS), "")
+    if len(tables) > 1 and ("" in splits.values() or len(set(splits.values())) < len(tables)):
+        raise InputError(f"Several tables name the pictures: {some_of([t for t, _ in tables.values()])}. Give one.")
+    return [
+        item
+        for at, (table, files) in tables.items()
+        for item in label_tables.items(
+            table, files, index, at[:-1], splits[at] if len(tables) > 1 else "train", columns
+        )
+    ]
+
+
+def _by_folder_beside(tables: Tables, index: Index, root: Tree, path: Path) -> list[Item] | None:
+    """The classes of the folders, if the pictures are sorted into some, and no table says otherwise."""
+    try:
+        items = _by_folder(root, path)
+    except InputError:
+        return None
+    folders = {item.file: item.name for item in items}
+    if len(names := set(folders.values())) < 2 or all(name.casefold() in SPLITS for name in names):
+        return None
+    for at, (table, files) in tables.items():
+        if len(labels := label_tables.label_columns(table, files, Columns())) == 1:
+            rows = zip(table.text(files).to_pylist(), table.text(labels[0]).to_pylist(), strict=True)
+            found = ((index.matches(cell, at[:-1]), label) for cell, label in rows if cell and label)
+            pairs = {(folders[matches[0]], label) for matches, label in found if len(matches) == 1}
+            if len(pairs) > len(dict(pairs)):
+                raise InputError(
+                    f"{table} gives pictures of one folder different classes. Pass --label {labels[0]} to use the "
+                    "table, or move it away to use the folders."
+                )
+    log.warning(
+        "labels: the folders' names. To use a table's instead, name it: %s", some_of([t for t, _ in tables.values()], 3)
+    )
+    return items
+
+
+def _around(table: Table, path: Path, columns: Columns) -> tuple[str, Index] | None:
+    """A table's column of file names, and the pictures: at the paths written, or else anywhere in its folder."""
+    if not (names := label_tables.columns_like_files(table, path, columns)):
+        return None
+    written = [
+        path.parent / cell.replace("\\", "/") for name in names for cell in table.text(name).drop_null().to_pylist()
+    ]
+    found = {file.parts: file for file in written if os.path.isfile(file)}  # noqa: PTH113  # no cell can make it raise
+    if len(found) < len(set(written)):
+        inside = trees.flat(trees.only_pictures(trees.read(path.parent))[0])
+        found |= {file.parts: file for file in inside.values()}
+    index = Index(found)
+    files = label_tables.column_of_files(table, index, columns)
+    return (files, index) if files else None

@@ -114,7 +114,9 @@ def test_grouped_convolutions_keep_xla():
 def test_the_training_step_lowers_for_accelerators(platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     learner = mj.maml(mj.models.in_bfloat16(mj.models.Conv4(2, 8)), steps=2)
-    tasks = mj.data.episodes(mj.data.from_arrays(np.zeros((4, 16, 16, 1), np.uint8), [0, 0, 1, 1]).all, 2)
+    tasks = mj.data.episodes(
+        mj.data.from_arrays(np.arange(4, dtype=np.uint8).repeat(256).reshape(4, 16, 16, 1), [0, 0, 1, 1]).all, 2
+    )
     trainer = mj.trainer(learner, tasks, optax.adam(1e-3), 2, devices=1, micro_batch=2)
     step = jax.export.export(jax.jit(lambda: trainer.step(trainer.init(KEY))[0].params), platforms=[platform])
     module = step().mlir_module()

@@ -1,0 +1,176 @@
+"""The head that `fit` puts over embeddings or over a table's columns, chosen from the examples themselves.
+
+Its logits blend those of a discriminant, a logistic regression and, over embeddings, the cosine to each class's mean.
+Every penalty, blend and temperature is weighted by a prior, and by how likely it makes the left-out examples. So a
+few examples move the choice a little, and many decide it.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from metajax.apps.classifier.discriminant import discriminants
+from metajax.apps.classifier.held_out import HeldOut
+from metajax.apps.classifier.logistic import is_affordable, logistic
+from metajax.apps.classifier.support import MOST_ASKED, Linear, Support, folds_of, unit
+
+SHRINKAGES = np.geomspace(0.001, 100, 11)  # penalties, as multiples of the examples' mean scatter along an axis
+SHRINKAGE_SPREAD = 2  # the standard deviation of its logarithm
+STEPS = np.linspace(-4, 4, 17)  # of a margin's logarithm, in standard deviations of its prior
+PARTS = 4  # that a blend is made of
+MOST_LOGITS = 100_000  # of left-out examples, for each candidate
+
+
+class Geometry(NamedTuple):
+    """What a vector means, and what to expect before any example is left out."""
+
+    directions: bool  # whether only its direction counts
+    limit: float | None  # standard deviations, beyond which an input says no more
+    margin: float  # the logits by which a class leads the others at its own centre
+    margin_spread: float  # the standard deviation of its logarithm
+    shrinkage: float
+    penalty: float  # of the logistic regression, as a multiple of an input's mean variance
+    trust: float  # the log prior odds of the logistic regression alone, against a blend without it
+
+
+# Chosen on validation classes, and on other tables than those of the published results.
+EMBEDDINGS = Geometry(True, None, margin=11, margin_spread=0.45, shrinkage=0.02, penalty=0.015, trust=4)
+COLUMNS = Geometry(False, 3, margin=2.2, margin_spread=0.6, shrinkage=1, penalty=0.5, trust=0)
+
+
+class LinearHead(NamedTuple):
+    weights: np.ndarray  # [width, classes]
+    bias: np.ndarray  # [classes]
+    centres: np.ndarray  # [classes, width]
+    directions: bool
+    limit: float | None
+    lead_weight: float = 0  # in the familiarity, of how far the likeliest class leads
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's probabilities, and its familiarity."""
+        x = _prepared(x, self.directions, self.limit)
+        logits = x @ self.weights + self.bias
+        return softmax(logits, 1), _likeness(x, self.centres, self.directions) + self.lead_weight * _lead(logits)
+
+
+def fit_head(
+    x: np.ndarray, y: np.ndarray, groups: np.ndarray, geometry: Geometry, equal_priors: bool, temperature: float = 0
+) -> tuple[LinearHead, HeldOut]:
+    """If no example can be left out, it is as confident as a cosine head of that `temperature`."""
+    x, counts = _prepared(x, geometry.directions, geometry.limit), np.bincount(y)
+    support = Support(x, y, folds_of(y, groups, int(np.clip(MOST_LOGITS / len(counts), 200, MOST_ASKED))))
+    centres, margin = support.centres(), geometry.margin
+    if geometry.directions:  # classes that point the same way are told apart less surely
+        margin *= np.sqrt(2 * unit(centres).var(0, ddof=1).sum())
+    margins = margin * np.exp(geometry.margin_spread * STEPS)
+    if temperature and not support.folds:
+        margins[:] = _leads(_cosine(support), centres)[0] / temperature
+    judge = _Judge(support, (counts.mean() / counts if equal_priors else np.ones(len(counts)))[y], margins)
+    blend = _blended(judge, geometry)
+    bias, logits = blend.bias[0] + judge.log_priors, blend.held_out[0] + judge.log_priors
+    lead_weight = 0.0
+    if geometry.directions and support.folds:  # so that the logits count as much as the cosines
+        lead_weight = float(centres.var(0, ddof=1).sum() / _leads(blend, centres)[0])
+    likeness = [
+        _likeness(x[fold.asked], moved[left > 0], geometry.directions) for fold, moved, left in support.each_fold()
+    ]
+    familiarity = np.concatenate([[], *likeness]) + lead_weight * _lead(logits)
+    probabilities = softmax(np.where(support.present(), logits, -np.inf), 1)
+    head = LinearHead(blend.weights[0], bias, centres, geometry.directions, geometry.limit, lead_weight)
+    return head, HeldOut.of(probabilities, y[support.asked], len(support.folds), familiarity)
+
+
+class _Judge(NamedTuple):
+    support: Support
+    importance: np.ndarray  # of each example
+    margins: np.ndarray  # one for each of `STEPS`
+
+    @property
+    def log_priors(self) -> np.ndarray:
+        return np.log(np.bincount(self.support.y, self.importance))
+
+    def mean_of(self, heads: Linear, belief: np.ndarray, scales: np.ndarray) -> Linear:
+        """The posterior mean of heads with a margin of 1 and the log prior `belief`, each times the margin's scale."""
+        asked, priors = self.support.asked, np.where(self.support.present(), self.log_priors, -np.inf)
+        own = np.arange(len(asked)), self.support.y[asked]
+        evidence = self.importance[asked] * np.stack(
+            [log_softmax(self.margins[:, None, None] * logits + priors, -1)[:, *own] for logits in heads.held_out]
+        )
+        posterior = belief[:, None] - STEPS**2 / 2 + evidence.sum(-1)
+        shares = softmax(posterior) @ scales
+        blind = scales @ softmax(posterior[..., None] - evidence, (0, 1))  # an example has no say in its own judge
+        held_out = (blind[..., None] * heads.held_out).sum(0, keepdims=True)
+        return Linear(np.tensordot(shares, heads.weights, 1)[None], (shares @ heads.bias)[None], held_out)
+
+
+def _blended(judge: _Judge, geometry: Geometry) -> Linear:
+    support, centres = judge.support, judge.support.centres()
+    # The examples span no more axes than their number, so a wide table costs little.
+    mean = support.x.mean(0)
+    _, lengths, axes = np.linalg.svd(support.x - mean, full_matrices=False)
+    axes = axes[: max(1, (lengths > 1e-6 * lengths[0]).sum())].T
+    spanned, scatter = support._replace(x=(support.x - mean) @ axes), np.square(lengths).sum() / axes.shape[1] or 1
+
+    def in_own_axes(heads: Linear) -> Linear:
+        return Linear(weights := axes @ heads.weights, heads.bias - mean @ weights, heads.held_out)
+
+    def with_margin_of_1(heads: Linear) -> Linear:
+        leads = _leads(heads, centres)
+        return Linear(
+            heads.weights / leads[:, None, None], heads.bias / leads[:, None], heads.held_out / leads[:, None, None]
+        )
+
+    belief = -np.square(np.log(SHRINKAGES / geometry.shrinkage) / SHRINKAGE_SPREAD) / 2
+    parts = [
+        judge.mean_of(
+            with_margin_of_1(in_own_axes(discriminants(spanned, scatter * SHRINKAGES))), belief, np.ones(len(STEPS))
+        )
+    ]
+    parts += [with_margin_of_1(_cosine(support))] if geometry.directions else []
+    if has_logistic := is_affordable(spanned):
+        penalty = (
+            geometry.penalty
+            * np.square(lengths).sum()
+            / (len(support.y) * (1 if geometry.directions else support.x.shape[1]))
+        )
+        heads = in_own_axes(logistic(spanned, penalty or 1, judge.importance))
+        heads = heads._replace(bias=heads.bias - judge.log_priors, held_out=heads.held_out - judge.log_priors)
+        parts.append(with_margin_of_1(heads))
+        if not geometry.directions:  # on standardised columns its own margin is a fair guess, so meet it halfway
+            judge = judge._replace(margins=judge.margins * np.sqrt(0.7 * _leads(heads, centres)[0] / geometry.margin))
+    blends = np.array([c for c in itertools.product(range(PARTS + 1), repeat=len(parts)) if sum(c) == PARTS]) / PARTS
+    heads = Linear(*(np.tensordot(blends, np.concatenate(each), 1) for each in zip(*parts, strict=True)))
+    return judge.mean_of(heads, geometry.trust * blends[:, -1] * has_logistic, judge.margins)
+
+
+def _cosine(support: Support) -> Linear:
+    ways = len(support.counts)
+    held_out = [support.x[fold.asked] @ unit(centres).T for fold, centres, _ in support.each_fold()]
+    return Linear(
+        unit(support.centres()).T[None], np.zeros((1, ways)), np.vstack([np.zeros((0, ways)), *held_out])[None]
+    )
+
+
+def _leads(heads: Linear, centres: np.ndarray) -> np.ndarray:
+    """For each head, the mean of the logits by which a class leads the others at its own centre."""
+    spread = (centres - centres.mean(0)).T
+    return ((heads.weights * spread).sum((1, 2)) / (len(centres) - 1)).clip(1e-6)
+
+
+def _prepared(x: np.ndarray, directions: bool, limit: float | None) -> np.ndarray:
+    x = np.asarray(x, np.float64)
+    return unit(x) if directions else x.clip(-limit, limit) if limit else x
+
+
+def _lead(logits: np.ndarray) -> np.ndarray:
+    return logits.max(1) - logits.mean(1)
+
+
+def _likeness(x: np.ndarray, centres: np.ndarray, directions: bool) -> np.ndarray:
+    """The mean cosine to the nearest class's examples, or else 1 / (1 + the mean squared offset from its centre)."""
+    if directions:
+        return (x @ centres.T).max(1)
+    distances = np.square(x).sum(1) + (np.square(centres).sum(1) - 2 * x @ centres.T).min(1)
+    return 1 / (1 + distances.clip(0) / x.shape[1])
