@@ -1,5 +1,6 @@
 """The one inner loop. It knows nothing of models or labels: only an objective, a rule and weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +11,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from metajax.core import batches
+from metajax.core import batches, second_order
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.gradients import Gradient, only_derivative, unrolled
 from metajax.core.rules import Rule, as_rule
-from metajax.core.tracing import hoisted
+from metajax.core.tracing import equations, hoisted
 from metajax.core.types import Metrics, Tree
 
 Objective = Callable[[Tree, Tree, Array], Array]  # (weights, batch, key) -> scalar
+
+CONVOLUTIONS = ("conv_general_dilated", "metajax_conv")
+MOST_STORED_NUMBERS = 2**22  # that the objective computes. Beyond it, computing them again beats storing them
+MOST_UNROLLED_STEPS, MOST_UNROLLED_EQUATIONS = 5, 400
 
 
 class Adaptation(NamedTuple):
@@ -79,13 +84,18 @@ class InnerLoop:
         rule, start = as_rule(self.inner), jax.tree.map(strongly_typed, weights)
         objective = hoisted(partial(self._objective_at, batch, key), start, jnp.zeros((), jnp.int32))
         proximal = self.gradient.proximal
+        program = jax.make_jaxpr(objective)(start, jnp.zeros((), jnp.int32))
+        forwards, unroll = _strategy(program, self.steps)
 
         def pull(weights: Tree) -> Array | float:
             return proximal / 2 * optax.tree.norm(optax.tree.sub(weights, start), squared=True) if proximal else 0.0
 
         def step(exact: bool, carry: Tree, t: Array) -> tuple[Tree, Tree]:
             weights, state = carry
-            loss, grads = jax.value_and_grad(objective)(weights if exact else lax.stop_gradient(weights), t)
+            if exact and forwards:
+                loss, grads = second_order.value_and_grad(program, weights, t)
+            else:
+                loss, grads = jax.value_and_grad(objective)(weights if exact else lax.stop_gradient(weights), t)
             # The loss keeps its derivative even in a first-order step, where `grads` already holds it.
             recorded = loss if exact else loss + only_derivative(grads, weights)
             if proximal:
@@ -103,7 +113,7 @@ class InnerLoop:
         for exact, steps in [phase for phase in phases if len(phase[1])] or phases[:1]:
             body: Callable[..., Tree] = partial(step, exact)
             body = jax.checkpoint(body, prevent_cse=False) if self.gradient.checkpoint else body
-            carry, record = lax.scan(body, carry, steps)
+            carry, record = lax.scan(body, carry, steps, unroll=unroll and not self.gradient.checkpoint)
             records.append(record)
         return Adaptation(*carry, *jax.tree.map(lambda *parts: jnp.concatenate(parts), *records))
 
@@ -128,6 +138,20 @@ class InnerLoop:
         ):
             batch = batches.minibatch(batch, step, self.batch_size, order_key)
         return self.objective(weights, batch, jax.random.fold_in(step_key, step))
+
+
+def _strategy(program: Any, steps: int) -> tuple[bool, bool]:
+    """Whether to take second derivatives forwards, and whether to unroll the loop. Neither changes a value."""
+    inside = list(equations(program.jaxpr))
+    short = steps <= MOST_UNROLLED_STEPS
+    if jax.default_backend() != "cpu":  # where stacking each step's activations costs more than compiling each step
+        return False, short
+    if any(equation.primitive.name in CONVOLUTIONS for equation in inside):  # too dear to compute or compile again
+        return False, False
+    numbers = sum(math.prod(getattr(var.aval, "shape", ())) for equation in inside for var in equation.outvars)
+    if numbers > MOST_STORED_NUMBERS and second_order.commutes(program):
+        return True, False
+    return False, short and steps * len(inside) <= MOST_UNROLLED_EQUATIONS
 
 
 @jax.custom_jvp

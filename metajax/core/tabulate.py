@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 Rows = Sequence[Sequence[str | float]]  # the first is the header
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # within a word, an underscore is plain
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
@@ -14,7 +15,8 @@ LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"}
 
 def printable(cell: str | float) -> str:
     """Control characters are spelt out, so they neither start a line nor steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(cell))
+    text = str(cell)
+    return text if text.isprintable() else CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

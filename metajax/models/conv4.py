@@ -12,7 +12,7 @@ from jax.nn.initializers import Initializer
 from metajax.core.batches import as_column, as_inputs
 from metajax.core.errors import InputError
 from metajax.core.structure import KERNEL
-from metajax.models.ops.conv import FEW_CHANNELS, on_cpu
+from metajax.models.ops.conv import FEW_CHANNELS, on_cpu, on_gpu
 from metajax.models.ops.first_block import normalised_conv
 from metajax.models.statistics import moments
 
@@ -45,7 +45,7 @@ class ConvBlock(nn.Module):
             return gain, shift - mean * gain
 
         even = x.shape[1] % 2 == x.shape[2] % 2 == 0
-        if on_cpu() and x.shape[-1] < FEW_CHANNELS and (even or not self.pool):
+        if (on_cpu() or on_gpu()) and x.shape[-1] < FEW_CHANNELS and (even or not self.pool):
             return normalised_conv(x, checkpoint_name(kernel, KERNEL), affine, mask, self.pool)
 
         # With the scale's sign moved into the kernel, the norm is increasing. It then commutes with the

@@ -13,12 +13,16 @@ from metajax.core.adapters import LowRank, dense, is_low_rank
 from metajax.core.structure import FACTORED
 from metajax.core.types import Forward, Tree
 from metajax.models.ops.conv import conv_p
+from metajax.models.ops.rewrite import as_matrices
 
 
 def factored(apply: Forward) -> Callable[..., tuple[Tree, Tree]]:
     """`apply`, for weights of which some may be `LowRank`. One that is not simply multiplied is formed whole."""
 
     def apply_factors(weights: Tree, x: Tree, **modes: Any) -> tuple[Tree, Tree]:
+        return as_matrices(lambda: multiplied(weights, x, modes))()
+
+    def multiplied(weights: Tree, x: Tree, modes: dict[str, Any]) -> tuple[Tree, Tree]:
         leaves, tree = jax.tree.flatten(weights, is_leaf=is_low_rank)
         if not any(map(is_low_rank, leaves)):
             return apply(weights, x, **modes)

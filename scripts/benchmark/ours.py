@@ -4,35 +4,25 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax_models import GroupNormed, Lstm, Sine, StockConv4, Transformer
 from workloads import (
     CONVOLUTIONAL,
     LSTM_PROBLEMS,
     LSTM_UNROLL,
     METRIC,
+    NETWORKS,
+    RANK,
     RATE,
     REPTILE_BATCH,
     SINUSOID_POINTS,
     SINUSOID_TASKS,
-    Workload,
+    WAYS,
+    WORDS,
 )
 
 import metajax as mj
 
 mj.use_all_cores()
-
-
-class StockConv4(nn.Module):
-    """The network as a user would write it."""
-
-    shape: Workload
-
-    @nn.compact
-    def __call__(self, x, train=False):
-        for _ in range(4):
-            x = nn.Conv(self.shape.filters, (3, 3), 1 if self.shape.pooled else 2, use_bias=False)(x)
-            x = nn.relu(nn.BatchNorm(use_running_average=not train)(x))
-            x = nn.max_pool(x, (2, 2), (2, 2)) if self.shape.pooled else x
-        return nn.Dense(self.shape.ways)(x.reshape(len(x), -1) if self.shape.pooled else x.mean((1, 2)))
 
 
 def learner_for(w):
@@ -48,8 +38,33 @@ def convolutional(w):
         x = jax.random.normal(jax.random.key(seed), (w.tasks, w.ways * each, w.size, w.size, w.channels))
         return mj.Batch(x, jnp.tile(jnp.arange(w.ways), (w.tasks, each)), ways=w.ways)
 
-    learner, key = learner_for(w), jax.random.key(0)
-    episodes = mj.Episode(batch(1, w.shots), batch(2, w.queries))
+    return learner_for(w), mj.Episode(batch(1, w.shots), batch(2, w.queries))
+
+
+def other_network(w):
+    key, rows = jax.random.key(0), (w.tasks, w.examples)
+    tokens, classes = jax.random.randint(key, (*rows, w.length), 0, WORDS), jax.random.randint(key, rows, 0, WAYS)
+    pictures = mj.Batch(jax.random.normal(key, (*rows, w.length, w.length, 3)), classes)
+    points = mj.Batch(*(jax.random.normal(key, (*rows, width)) for width in (2, 3)))
+    low_rank = {"adapt": mj.adapters.low_rank(RANK, "Dense*"), "learn": None}
+    model, batch, options = {
+        "transformer": (Transformer(w), mj.Batch(tokens, tokens), {}),
+        "lora": (Transformer(w), mj.Batch(tokens, tokens), low_rank),
+        "sine": (Sine(w), points, {"loss": mj.losses.mse}),
+        "lstm": (Lstm(w), mj.Batch(tokens, classes), {}),
+        "resnet12": (mj.models.ResNet12(WAYS, [w.width << i for i in range(4)]), pictures, {"norm": "transductive"}),
+        "group-norm": (GroupNormed(w), pictures, {}),
+    }[w.kind]
+    return mj.maml(model, inner=optax.sgd(RATE), steps=w.steps, **options), mj.Episode(batch, batch)
+
+
+def problem(name):
+    """A learner, and a batch of episodes."""
+    return convolutional(CONVOLUTIONAL[name]) if name in CONVOLUTIONAL else other_network(NETWORKS[name])
+
+
+def meta_gradient(learner, episodes):
+    key = jax.random.key(0)
     params = jax.jit(learner.init)(key, jax.tree.map(lambda a: a[0], episodes))
     gradient = jax.jit(mj.meta_grad(learner))
     return lambda: jax.block_until_ready(gradient(params, episodes, key)), 1
@@ -89,4 +104,4 @@ def lstm_optimizer():
 
 
 def prepare(name, variant):
-    return convolutional(CONVOLUTIONAL[name]) if name in CONVOLUTIONAL else globals()[name.replace("-", "_")]()
+    return meta_gradient(*problem(name)) if name in CONVOLUTIONAL | NETWORKS else globals()[name.replace("-", "_")]()

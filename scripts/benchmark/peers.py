@@ -1,16 +1,19 @@
-"""PyTorch's side: a plain loop, channels-last, `torch.vmap`, higher and TorchOpt; on a GPU, in CUDA graphs."""
+"""PyTorch's side: a plain loop, channels-last, `torch.vmap`, higher and TorchOpt; on a GPU, CUDA graphs."""
 
 import math
 from functools import partial
 
 import torch
 from torch import func, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
+from torch_models import conv4, network
 from workloads import (
     CONVOLUTIONAL,
     LSTM_PROBLEMS,
     LSTM_UNROLL,
     METRIC,
+    NETWORKS,
     RATE,
     REPTILE_BATCH,
     SINUSOID_POINTS,
@@ -18,21 +21,13 @@ from workloads import (
 )
 
 
-def conv4(w):
-    model = nn.Sequential()
-    for block in range(4):
-        inputs = w.filters if block else w.channels
-        model.append(nn.Conv2d(inputs, w.filters, 3, stride=1 if w.pooled else 2, padding=1, bias=False))
-        model.append(nn.BatchNorm2d(w.filters, track_running_stats=False))
-        model.extend([nn.MaxPool2d(2), nn.ReLU()] if w.pooled else [nn.ReLU()])  # pooling first is faster
-    model.extend([nn.Flatten()] if w.pooled else [nn.AdaptiveAvgPool2d(1), nn.Flatten()])
-    features = w.filters * ((w.size // 16) ** 2 if w.pooled else 1)
-    return model if w.method in METRIC else model.append(nn.Linear(features, w.ways))
+def adapting(model):
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def plain(model, loss, steps, tasks, second_order=True):
     for support_x, support_y, query_x, query_y in zip(*tasks, strict=True):
-        fast = dict(model.named_parameters())
+        fast = adapting(model)
         for _ in range(steps):
             value = loss(func.functional_call(model, fast, support_x), support_y)
             slopes = torch.autograd.grad(value, tuple(fast.values()), create_graph=second_order)
@@ -40,19 +35,31 @@ def plain(model, loss, steps, tasks, second_order=True):
         loss(func.functional_call(model, fast, query_x), query_y).backward()
 
 
-def vectorised(model, loss, steps, tasks, second_order=True):
+def summed_loss(model, loss, steps, weights, tasks, second_order=True):
     def objective(weights, x, y):
         return loss(func.functional_call(model, weights, x), y)
 
     def query_loss(support_x, support_y, query_x, query_y):
-        fast = dict(model.named_parameters())
+        fast = weights
         for _ in range(steps):
             with torch.set_grad_enabled(second_order):
                 slopes = func.grad(objective)(fast, support_x, support_y)
             fast = {name: fast[name].add(slopes[name], alpha=-RATE) for name in fast}
         return objective(fast, query_x, query_y)
 
-    torch.vmap(query_loss)(*tasks).mean().backward()
+    return torch.vmap(query_loss)(*tasks).sum()
+
+
+def vectorised(model, loss, steps, tasks, second_order=True):
+    summed_loss(model, loss, steps, adapting(model), tasks, second_order).backward()
+
+
+def compiled(model, loss, steps, tasks):
+    """`torch.compile` cannot differentiate twice, so it gets a traced graph that has both derivatives."""
+    weights = {name: weight.detach() for name, weight in adapting(model).items()}
+    gradient = func.grad(partial(summed_loss, model, loss, steps))
+    graph = make_fx(lambda weights, tasks: gradient(weights, tasks))(weights, tasks)
+    return torch.no_grad()(partial(torch.compile(graph, dynamic=False), weights, tasks))
 
 
 def by_higher(model, loss, steps, tasks):
@@ -127,6 +134,20 @@ def reptile(model, w, variant, tasks):
 MAML = {"loop": plain, "channels-last": plain, "vmap": vectorised, "higher": by_higher, "torchopt": by_torchopt}
 
 
+def second_order(model, loss, steps, tasks, variant):
+    return (
+        compiled(model, loss, steps, tasks)
+        if variant == "compiled"
+        else partial(MAML[variant], model, loss, steps, tasks)
+    )
+
+
+def other_network(w, variant):
+    model, loss, x, y = network(w)
+    model = model.to(memory_format=torch.channels_last) if variant == "channels-last" else model
+    return second_order(model, loss, w.steps, [x, y, x, y], variant), 1
+
+
 def convolutional(w, variant):
     model, tasks = conv4(w), []
     if variant == "channels-last":
@@ -136,8 +157,9 @@ def convolutional(w, variant):
         tasks += [x, torch.arange(w.ways).repeat(w.tasks, each)]
     if w.method in (*METRIC, "reptile"):
         return partial(metric if w.method in METRIC else reptile, model, w, variant, tasks), 1
-    method = MAML[variant] if w.method == "maml" else partial(MAML[variant], second_order=False)
-    return partial(method, model, functional.cross_entropy, w.steps, tasks), 1
+    if w.method == "fomaml":
+        return partial(MAML[variant], model, functional.cross_entropy, w.steps, tasks, second_order=False), 1
+    return second_order(model, functional.cross_entropy, w.steps, tasks, variant), 1
 
 
 def sinusoid(variant):
@@ -209,14 +231,18 @@ def replayed(call):
     return lambda keep=call: (graph.replay(), torch.cuda.synchronize())  # the graph needs the call's tensors alive
 
 
-def prepare(name, variant):
+def prepare(name, variant, processes=1):
+    """With several `processes`, this is one of them, on one thread and its share of the tasks."""
+    if processes > 1:
+        torch.set_num_threads(1)
     variant, _, graph = variant.partition(", ")
     if graph:
         torch.set_default_device("cuda")
         torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
         torch.backends.cudnn.benchmark = True
-    if name in CONVOLUTIONAL:
-        call, steps = convolutional(CONVOLUTIONAL[name], variant)
+    if w := CONVOLUTIONAL.get(name) or NETWORKS.get(name):
+        share = w._replace(tasks=w.tasks // processes)
+        call, steps = convolutional(share, variant) if name in CONVOLUTIONAL else other_network(share, variant)
     else:
         call, steps = globals()[name.replace("-", "_")](variant)
     return replayed(call) if graph else call, steps

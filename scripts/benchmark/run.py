@@ -1,6 +1,6 @@
 """Time metajax beside the fastest PyTorch variant, back to back. It needs the `benchmark` extra.
 
-Each measurement is the fastest of several calls after a warm-up. On a CPU each has a process of its own.
+Each measurement is the fastest of several calls after a warm-up. On a CPU each side has a process of its own.
 """
 
 import ctypes
@@ -10,24 +10,24 @@ import multiprocessing
 import os
 import platform
 import re
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import click
 from table import speed_table
-from workloads import CONVOLUTIONAL, NAMES, SECOND_ORDER, floor_flops, peer_variants
+from workloads import CONVOLUTIONAL, NAMES, SECOND_ORDER, floor_flops, peer_of, peer_variants, variants_for_each_core
 
 FEWEST_CALLS = 3
 RESULTS = Path(__file__).parents[2] / "experiments" / "results" / "speed.json"
 
 
-def fastest(call, seconds=2.0):
+def fastest(call, seconds=1.0, calls=FEWEST_CALLS):
     times = []
-    while len(times) < FEWEST_CALLS or sum(times) < seconds:
+    while len(times) < calls or sum(times) < seconds:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
@@ -47,18 +47,45 @@ def working_megabytes(call):
     return status("VmHWM") - before
 
 
-def warmed(side, name, variant):
+def warmed(side, name, *variant):
     began = time.perf_counter()
-    call, steps = importlib.import_module(side).prepare(name, variant)
+    call, steps = importlib.import_module(side).prepare(name, *variant)
     call()
     return call, steps, time.perf_counter() - began
 
 
-def time_on_cpu(side, name, variant):
+def time_on_cpu(side, name, variants, together=None):
+    """With the barrier `together`, this is one of a process on each core."""
     importlib.import_module(side)
-    call, steps, first = warmed(side, name, variant)
-    timing = {"ms": 1e3 * fastest(call) / steps, "first_seconds": first}
-    return {**timing, "megabytes": working_megabytes(call)} if platform.system() == "Linux" else timing
+    timings = {}
+    for variant in variants:
+        call, steps, first = warmed(side, name, variant, *([together.parties] if together else []))
+        # Processes that wait for each other must all make the same number of calls.
+        seconds = fastest(partial(between, together.wait, call), 0, 5) if together else fastest(call)
+        timings[variant] = {"ms": 1e3 * seconds / steps, "first_seconds": first}
+        if platform.system() == "Linux":
+            timings[variant]["megabytes"] = working_megabytes(call)
+    return timings
+
+
+def between(wait, call):
+    """A call lasts until every process has done its share."""
+    wait()
+    call()
+    wait()
+
+
+def time_peers(name):
+    timings, cores = alone(time_on_cpu, "peers", name, peer_variants(name)), multiprocessing.cpu_count()
+    if variants := variants_for_each_core(name, cores):
+        context = multiprocessing.get_context("spawn")
+        with context.Manager() as manager, ProcessPoolExecutor(cores, context) as pool:
+            barrier = manager.Barrier(cores)
+            first, *_ = pool.map(partial(time_on_cpu, "peers", name, variants), [barrier] * cores)
+        for variant, timing in first.items():
+            memory = {"megabytes": cores * timing["megabytes"]} if "megabytes" in timing else {}
+            timings[f"{variant}, a process a core"] = timing | memory
+    return timings
 
 
 def warmed_on_gpu(job):
@@ -90,7 +117,7 @@ def time_overhead(steps=100):
 
     w = CONVOLUTIONAL["omniglot-5w1s"]
     tasks = mj.data.episodes(mj.data.load("glyphs", rotations=True).train, w.ways, w.shots, w.queries)
-    bare, _ = ours.convolutional(w)
+    bare, _ = ours.meta_gradient(*ours.convolutional(w))
     bare()
     began = time.perf_counter()
     for _ in range(steps):
@@ -141,32 +168,32 @@ def device_kind():
 @click.argument("names", nargs=-1, type=click.Choice([*NAMES, "overhead"]))
 @click.option("--gpu", is_flag=True, help="Time on the GPU, against PyTorch in CUDA graphs.")
 @click.option("--save", is_flag=True, help="Record the run in experiments/results.")
-def main(names, gpu, save):
+@click.option("--out", type=Path, help="Write it to this file instead.")
+def main(names, gpu, save, out):
     chosen = [name for name in names or NAMES if name != "overhead"]
-    peers = {name: name.removesuffix("-stock") for name in chosen}
-    jobs = {}
-    for name, peer in peers.items():
-        jobs |= dict.fromkeys(
-            [*(("peers", peer, variant) for variant in peer_variants(peer, gpu)), ("ours", name, None)]
-        )
-    with click.progressbar(jobs, hidden=gpu, file=sys.stderr) as bar:
-        timings = time_on_gpu(jobs) if gpu else {job: alone(time_on_cpu, *job) for job in bar}
+    peers, timings = {name: peer_of(name) for name in chosen}, {}
+    if gpu:
+        jobs = [("peers", peer, variant) for peer in set(peers.values()) for variant in peer_variants(peer, gpu)]
+        for (side, name, variant), timing in time_on_gpu(jobs + [("ours", name, None) for name in chosen]).items():
+            timings.setdefault((side, name), {})[variant] = timing
+    for name, peer in () if gpu else peers.items():
+        click.echo(name, err=True)
+        timings["peers", peer] = timings.get(("peers", peer)) or time_peers(peer)
+        timings["ours", name] = alone(time_on_cpu, "ours", name, [None])
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", *("higher", "torchopt") * (not gpu)))
     hardware = f"one {alone(device_kind)}" if gpu else f"{multiprocessing.cpu_count()} {platform.machine()} cores"
     results = {"machine": f"{hardware}, with {packages}", "second_order": list(SECOND_ORDER), "workloads": {}}
     results["product_flops"] = alone(product_rate)
     for name, peer in peers.items():
         results["workloads"][name] = {
-            "pytorch": {
-                variant: timing for (side, of, variant), timing in timings.items() if (side, of) == ("peers", peer)
-            },
-            "metajax": timings["ours", name, None],
+            "pytorch": timings["peers", peer],
+            "metajax": timings["ours", name][None],
             "flops": floor_flops(name),
         }
     if not gpu and (not names or "overhead" in names):
         results["overhead"] = alone(time_overhead)
-    if save:
-        (RESULTS.with_stem("speed-gpu") if gpu else RESULTS).write_text(json.dumps(results, indent=2) + "\n")
+    if save or out:
+        (out or (RESULTS.with_stem("speed-gpu") if gpu else RESULTS)).write_text(json.dumps(results, indent=2) + "\n")
     click.echo(speed_table(results))
 
 

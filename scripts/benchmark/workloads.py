@@ -36,16 +36,42 @@ CONVOLUTIONAL = {
     "omniglot-protonet": Workload("protonet", 2, 60, 1, 5, 0, 28, 1, 64, True),
     "omniglot-matching": Workload("matching", 8, 20, 1, 2, 0, 28, 1, 64, True),
     "omniglot-reptile": Workload("reptile", 4, 5, 10, 1, 5, 28, 1, 64, False),
+    "narrow-stock": Workload("maml", 8, 5, 5, 5, 3, 32, 3, 16, True, stock=True),
+    "wide-pooled": Workload("maml", 6, 10, 2, 3, 3, 44, 3, 48, True),
+    "odd-strided": Workload("maml", 10, 8, 3, 5, 2, 40, 1, 40, False),
+}
+
+
+class Network(NamedTuple):
+    """One second-order meta-gradient of another model, as a user would write it. ResNet-12 is metajax's own."""
+
+    kind: str
+    tasks: int
+    steps: int
+    examples: int  # in the support set, and as many queries
+    width: int
+    layers: int = 0
+    length: int = 0  # of a sequence, or of a picture's side
+
+
+WORDS, WAYS, HEADS, RANK = 256, 5, 4, 8
+NETWORKS = {
+    "transformer": Network("transformer", 4, 3, 4, 128, 4, 128),
+    "lora": Network("lora", 4, 3, 4, 128, 4, 128),  # adapters on every dense layer of a frozen transformer
+    "sine": Network("sine", 8, 3, 1_024, 128, 4),
+    "lstm": Network("lstm", 8, 3, 20, 128, length=32),
+    "resnet12": Network("resnet12", 2, 2, 10, 32, length=32),
+    "group-norm": Network("group-norm", 4, 3, 25, 16, 3, 32),  # 5x5 kernels of 16, 32 and 48 channels
     # Chosen after all tuning.
-    "untuned-pooled": Workload("maml", 6, 10, 2, 3, 3, 44, 3, 48, True),
-    "untuned-strided": Workload("maml", 10, 8, 3, 5, 2, 40, 1, 40, False),
+    "untuned-transformer": Network("transformer", 6, 2, 10, 96, 3, 48),
+    "untuned-sine": Network("sine", 4, 2, 2_304, 192, 3),
 }
 
 # Whole outer steps, with sampling and Adam.
 SINUSOID_TASKS, SINUSOID_POINTS = 25, 10
 # The paper's 784-20-10 network on batches of 128, one truncation of each problem.
 LSTM_PROBLEMS, LSTM_UNROLL = 2, 20
-NAMES = [*CONVOLUTIONAL, "sinusoid", "lstm-optimizer"]
+NAMES = [*CONVOLUTIONAL, *NETWORKS, "sinusoid", "lstm-optimizer"]
 
 
 def floor_flops(name):
@@ -65,11 +91,29 @@ def floor_flops(name):
     return w.tasks * (queries * gradient + support * (gradient if w.method in METRIC else w.steps * step))
 
 
-def peer_variants(name, gpu):
+def peer_of(name):
+    """A stock module on our side has the same peer as Conv4."""
+    return name.removesuffix("-stock") if name.removesuffix("-stock") in NAMES else name
+
+
+def peer_variants(name, gpu=False):
+    second_order = name not in CONVOLUTIONAL or CONVOLUTIONAL[name].method == "maml"
     if name == "lstm-optimizer":
         variants = ["nn.LSTM", "nn.LSTMCell"]
+    elif name in NETWORKS:
+        kind = NETWORKS[name].kind
+        variants = ["loop", *["vmap"] * (kind != "lstm"), *["channels-last"] * (kind in ("resnet12", "group-norm"))]
+        variants += ["compiled"] * (gpu and kind != "lstm")
     else:
-        method = CONVOLUTIONAL[name].method if name in CONVOLUTIONAL else "maml"
         variants = ["loop", "vmap", *["channels-last"] * (name != "sinusoid")]
-        variants += ["higher", "torchopt"] * (method == "maml" and not gpu)  # a CUDA graph removes their overhead
+        variants += ["compiled"] * (gpu and second_order and name != "sinusoid")
+        variants += ["higher", "torchopt"] * (second_order and not gpu)  # a CUDA graph removes their overhead
     return [f"{variant}, CUDA graph" for variant in variants] if gpu else variants
+
+
+def variants_for_each_core(name, cores):
+    """Those that are also run as one single-threaded process on each core, with an equal share of the tasks."""
+    w = CONVOLUTIONAL.get(name) or NETWORKS.get(name)
+    if not w or w.tasks % cores:
+        return []
+    return [variant for variant in peer_variants(name) if variant not in ("higher", "torchopt")]

@@ -233,5 +233,5 @@ def test_memory_from_5_to_50_steps(options, growth):
 def test_the_program_does_not_grow_with_the_steps():
     episode = random_episode()
     params = mj.maml(NET).init(KEY, episode)
-    few, many = (primitives(jax.grad(mj.maml(NET, steps=n).loss, has_aux=True), params, episode, KEY) for n in (5, 50))
+    few, many = (primitives(jax.grad(mj.maml(NET, steps=n).loss, has_aux=True), params, episode, KEY) for n in (6, 50))
     assert few == many

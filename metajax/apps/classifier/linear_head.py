@@ -5,11 +5,13 @@ Every penalty, blend and temperature is weighted by a prior, and by how likely i
 few examples move the choice a little, and many decide it.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax, softmax
+from threadpoolctl import ThreadpoolController
 
 from metajax.apps.classifier.discriminant import discriminants
 from metajax.apps.classifier.held_out import HeldOut
@@ -20,7 +22,9 @@ SHRINKAGES = np.geomspace(0.001, 100, 11)  # penalties, as multiples of the exam
 SHRINKAGE_SPREAD = 2  # the standard deviation of its logarithm
 STEPS = np.linspace(-4, 4, 17)  # of a margin's logarithm, in standard deviations of its prior
 PARTS = 4  # that a blend is made of
+FEWEST_FOR_THREADS = 10**6  # numbers. On fewer, NumPy's and SciPy's threads only wait for each other
 MOST_LOGITS = 100_000  # of left-out examples, for each candidate
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 class Geometry(NamedTuple):
@@ -68,7 +72,8 @@ def fit_head(
     if temperature and not support.folds:
         margins[:] = _leads(_cosine(support), centres)[0] / temperature
     judge = _Judge(support, (counts.mean() / counts if equal_priors else np.ones(len(counts)))[y], margins)
-    blend = _blended(judge, geometry)
+    with _thread_pools().limit(limits=1 if x.size < FEWEST_FOR_THREADS else None):
+        blend = _blended(judge, geometry)
     bias, logits = blend.bias[0] + judge.log_priors, blend.held_out[0] + judge.log_priors
     lead_weight = 0.0
     if geometry.directions and support.folds:  # so that the logits count as much as the cosines

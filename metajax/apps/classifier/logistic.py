@@ -37,14 +37,14 @@ def logistic(support: Support, penalty: float, importance: np.ndarray) -> Linear
     weights = step * found.x.reshape(width, ways)
     logits = x @ weights
     p = softmax(logits, 1)
-    inverse = scipy.linalg.inv(_hessian(x, p, importance) + np.diag(np.tile(penalties, ways)))
-    inverse = inverse.reshape(ways, width, ways, width).transpose(1, 0, 2, 3).reshape(width, -1)
+    root = scipy.linalg.cholesky(_hessian(x, p, importance) + np.diag(np.tile(penalties, ways)), check_finite=False)
+    whitening = scipy.linalg.lapack.dtrtri(root)[0].reshape(ways, width, -1).swapaxes(0, 1).reshape(width, -1)
 
     held_out = [np.zeros((0, ways))]
     for rows, asked in support.folds:
         own = p[rows]
-        leverage = (x[rows] @ inverse).reshape(-1, width) @ x[rows].T
-        leverage = leverage.reshape(len(rows), ways, ways, -1).swapaxes(2, 3).reshape(len(rows), ways, -1)
+        whitened = (x[rows] @ whitening).reshape(own.size, -1)
+        leverage = (whitened @ whitened.T).reshape(len(rows), ways, -1)
         curvature = importance[rows, None, None] * own[..., None] * (np.eye(ways) - own[:, None])
         gradient = (importance[rows, None] * (own - labels[rows])).ravel()
         moved = leverage @ np.linalg.solve(np.eye(own.size) - (curvature @ leverage).reshape(own.size, -1), gradient)

@@ -26,6 +26,7 @@ ISO = "ISO 8601"
 DAYS: tuple[str, ...] = ("%Y/%m/%d", "%Y-%m", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
 DAYS += tuple(f"%{a}{mark}%{b}{mark}%{year}" for mark in "/-" for a, b in ("dm", "md", "db") for year in "Yy")
 TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+DATE_LIKE = re.compile(r"\d{4}-\d\d?$|\d{1,4}[-/. ]\w+[-/. ]\d|[^\W\d]+ \d\d?, ")  # spares trying each pattern
 DATE_PATTERNS = (ISO, *(day + time for day in DAYS for time in TIMES))
 
 
@@ -79,7 +80,7 @@ def numbers(table: Table, name: str, mark: str | None) -> np.ndarray:
 def date_patterns(distinct: Sequence[str]) -> list[str]:
     """The patterns that read all those cells. There are several only if they disagree about the dates."""
     readings: dict[tuple[float, ...], str] = {}
-    for pattern in DATE_PATTERNS if re.search(r"\d", distinct[0]) else ():
+    for pattern in DATE_PATTERNS if DATE_LIKE.match(distinct[0]) else ():
         with suppress(ValueError):
             readings.setdefault(tuple(_day(cell, pattern) for cell in distinct), pattern)
     return list(readings.values())

@@ -27,6 +27,8 @@ ROLES = ("input", "kernel", "output")
 FEW_CHANNELS = 8  # below this, XLA's kernel wastes its vector lanes
 MANY_TAPS = 49  # above this, slicing out patches costs more than it saves
 WINOGRAD_CHANNELS, WINOGRAD_PRODUCTS = 32, 5e7  # below either, it saves too little to be worth compiling
+WINOGRAD_POSITIONS = 32  # for each channel. With fewer, transforming the kernel costs more than is saved
+PART_ROWS, MOST_PARTS = 2_000, 64
 CHUNK_BYTES = 1 << 20
 
 
@@ -49,6 +51,10 @@ class Geometry(NamedTuple):
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
 
 
 def conv(x: Array, kernel: Array, geometry: Geometry, precision: str | None = None) -> Array:
@@ -84,9 +90,24 @@ def _native(x: Array, kernel: Array, geometry: Geometry) -> Array:
     return lax.conv_general_dilated(x, kernel, geometry.strides, geometry.padding, None, geometry.dilation, layout)
 
 
+def in_parts(rows: Array) -> Array:
+    """`[parts, rows, width]`. A sum over all the rows at once is so long and narrow that a GPU stands idle."""
+    divisors = [parts for parts in range(1, MOST_PARTS + 1) if len(rows) % parts == 0]
+    parts = next((parts for parts in divisors if len(rows) <= parts * PART_ROWS), divisors[-1])
+    return rows.reshape(parts, -1, rows.shape[-1])
+
+
+def times_kernel(rows: Array, kernel: Array) -> Array:
+    """`rows @ kernel`. On a GPU each part has its own copy of the kernel, whose gradient is then many short sums."""
+    if not on_gpu():
+        return rows @ kernel
+    parts = in_parts(rows)
+    return (parts @ jnp.broadcast_to(kernel, (len(parts), *kernel.shape))).reshape(len(rows), -1)
+
+
 def _by_patches(x: Array, kernel: Array, geometry: Geometry) -> Array:
     rows = patches(x, geometry)
-    product = rows.reshape(-1, rows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    product = times_kernel(rows.reshape(-1, rows.shape[-1]), kernel.reshape(-1, kernel.shape[-1]))
     return product.reshape(*rows.shape[:-1], -1)
 
 
@@ -105,7 +126,9 @@ _by_xla = partial(_solved, _native)
 
 def _suits_winograd(x: Array, outputs: int, geometry: Geometry) -> bool:
     plain = geometry.window == (3, 3) and {*geometry.strides, *geometry.dilation} == {1} and x.dtype.itemsize >= 4
-    return plain and min(x.shape[-1], outputs) >= WINOGRAD_CHANNELS and 9 * x.size * outputs >= WINOGRAD_PRODUCTS
+    narrow, wide = sorted((x.shape[-1], outputs))
+    large = 9 * x.size * outputs >= WINOGRAD_PRODUCTS and math.prod(x.shape[:-1]) >= WINOGRAD_POSITIONS * wide
+    return plain and narrow >= WINOGRAD_CHANNELS and large
 
 
 def _in_chunks(x: Array, geometry: Geometry, copies: int, *others: Array) -> list[Array]:
@@ -204,7 +227,8 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
     if on_cpu():
         return lax.map(with_operands, mapped), 0
     # On a GPU, one batched matrix product beats both a grouped convolution and a loop over the tasks.
-    return jax.vmap(partial(_at_precision(partial(_solved, _by_patches)), **params), axes)(*operands), 0
+    convolve = _by_patches if on_gpu() else _native
+    return jax.vmap(partial(_at_precision(partial(_solved, convolve)), **params), axes)(*operands), 0
 
 
 def _at_precision(lowering: Callable[..., Array]) -> Callable[..., Array]:

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from metajax.core.batches import zero_padding
-from metajax.models.ops.conv import chunk_count
-from metajax.models.ops.pool import larger
+from metajax.models.ops.conv import chunk_count, in_parts, on_cpu, on_gpu, times_kernel
+from metajax.models.ops.pool import larger, max_pool
 
 LARGE_BYTES = 1 << 22  # of output, above which the unpooled activations are better made a few images at a time
 _exact_product = partial(jnp.matmul, precision="highest")  # moments cancel, so never in bfloat16
@@ -46,7 +46,9 @@ def normalised_conv(
         return zero_padding(jnp.concatenate([*taps, ones], -1), mask).reshape(n * height * width, -1)
 
     corners = [rows(*corner) for corner in itertools.product(range(2 if pool else 1), repeat=2)]
-    gram = reduce(jnp.add, [_exact_product(corner.T, corner) for corner in corners])
+    if on_gpu():  # where one long product costs fewer launches than four
+        corners = [jnp.concatenate(corners)]
+    gram = reduce(jnp.add, map(_gram, corners))
     gram = gram / gram[-1, -1]  # the column of ones counts the patches, and sums them
     mean = gram[-1, :-1]
     covariance = gram[:-1, :-1] - jnp.outer(mean, mean)
@@ -58,12 +60,22 @@ def normalised_conv(
     folded = jnp.vstack([kernel * gain, bias * gain + offset])
 
     def activations(corners: list[Array]) -> Array:
-        return jax.nn.relu(reduce(larger, [corner @ folded for corner in corners]))
+        products = [times_kernel(corner, folded) for corner in corners]
+        if on_gpu() and pool:
+            products = [max_pool(products[0].reshape(4, -1), (4, 1), (4, 1), [(0, 0)] * 2)]
+        return jax.nn.relu(reduce(larger, products))
 
     image_bytes = height * width * folded.shape[1] * x.dtype.itemsize
-    if pool and n * image_bytes > LARGE_BYTES:
+    if on_cpu() and pool and n * image_bytes > LARGE_BYTES:
         chunks = chunk_count(n, 8 * image_bytes)  # four corners, and what their derivatives need
         y = lax.map(activations, [corner.reshape(chunks, -1, len(folded)) for corner in corners])
     else:
         y = activations(corners)
     return y.reshape(n, height, width, -1)
+
+
+def _gram(rows: Array) -> Array:
+    if not on_gpu():
+        return _exact_product(rows.T, rows)
+    parts = in_parts(rows)
+    return _exact_product(parts.mT, parts).sum(0)

@@ -5,12 +5,16 @@ A tie's whole derivative goes to its first element in row-major order, as in XLA
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from metajax.models.ops.conv import on_cpu
+
+FEWEST_STORED = 2**12
 
 
 def max_pool(x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]) -> Array:
@@ -57,5 +61,17 @@ def _tile_maxima_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     winner = jnp.zeros(maxima.shape, numbers.dtype)
     for number, tap in reversed(list(zip(numbers, _taps(tiles), strict=True))):
         winner = jnp.where(tap == maxima, number, winner)
-    chosen = jnp.expand_dims(winner, inside) == np.expand_dims(numbers.reshape(window), tuple(range(0, tiles.ndim, 2)))
-    return maxima, jnp.where(chosen, tangent, 0).sum(inside)
+
+    @partial(jax.checkpoint, prevent_cse=False)  # or a loop would keep the whole mask
+    def pick(winner: Array, tangent: Array) -> Array:
+        places = np.expand_dims(numbers.reshape(window), tuple(range(0, tiles.ndim, 2)))
+        return jnp.where(jnp.expand_dims(winner, inside) == places, tangent, 0).sum(inside)
+
+    return maxima, _stored(pick(_stored(winner), tangent))
+
+
+def _stored(x: Array) -> Array:
+    """XLA's CPU backend would otherwise compute it for every tap. It fuses through a barrier, but not a branch."""
+    if not on_cpu() or x.size < FEWEST_STORED:
+        return x
+    return lax.cond(lax.optimization_barrier(True), lambda: x, lambda: jnp.zeros_like(x))

@@ -1,6 +1,8 @@
-"""Swap the convolutions, max-pools and products of any traced function for faster ones."""
+"""Swap the convolutions, max-pools, sines and products of any traced function for faster ones."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +12,12 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from metajax.models.ops.conv import Geometry, conv, conv_p
+from metajax.models.ops.conv import Geometry, conv, conv_p, on_cpu
 from metajax.models.ops.pool import max_pool
+from metajax.models.ops.sine import cosine, sine
 
 LARGEST_POOL = 8  # taps along one axis; XLA's own reduction is faster beyond
+FEWEST_SINES = 256  # below this, checking their range costs more than is saved
 
 
 Choice = Callable[[Any], Callable[..., Array] | None]  # an equation's replacement, if it has one
@@ -21,7 +25,16 @@ Choice = Callable[[Any], Callable[..., Array] | None]  # an equation's replaceme
 
 def tuned(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of arrays with the same values, and much faster derivatives."""
-    return _swapped(function, {"conv_general_dilated": _choose_conv, "reduce_window_max": _choose_pool})
+    choices = {"conv_general_dilated": _choose_conv, "reduce_window_max": _choose_pool}
+    return _swapped(function, choices | {"sin": _choose_wave, "cos": _choose_wave})
+
+
+def as_matrices(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with each product's axes merged into those of matrices, on a CPU.
+
+    XLA's own way there transposes an operand for each derivative, and does that one number at a time.
+    """
+    return _swapped(function, {"dot_general": _choose_matrices}) if on_cpu() else function
 
 
 def narrowed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,6 +101,34 @@ def _choose_pool(equation: Any) -> Callable[..., Array] | None:
     if max(window) > LARGEST_POOL or {*params["base_dilation"], *params["window_dilation"]} != {1}:
         return None
     return partial(max_pool, window=window, strides=params["window_strides"], padding=params["padding"])
+
+
+def _choose_matrices(equation: Any) -> Callable[..., Array] | None:
+    params, result = equation.params, equation.outvars[0].aval
+    if max(atom.aval.ndim for atom in equation.invars) <= 2 or params.get("out_sharding") is not None:
+        return None
+
+    def matrices(x: Array, contracted: Sequence[int], batch: Sequence[int]) -> tuple[Array, int]:
+        """With the axis that is contracted, which stays before the others or after them."""
+        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+        is_last = max(contracted, default=0) > max(free, default=0)
+        groups = [*[batch] * bool(batch), *([free, contracted] if is_last else [contracted, free])]
+        x = x.transpose(*itertools.chain(*groups)).reshape([math.prod(x.shape[axis] for axis in g) for g in groups])
+        return x, x.ndim - (1 if is_last else 2)
+
+    def product(*operands: Array) -> Array:
+        (a, left), (b, right) = map(matrices, operands, *params["dimension_numbers"])
+        axes = ((left,), (right,)), ((0,) * (a.ndim - 2),) * 2
+        return equation.primitive.bind(a, b, **params | {"dimension_numbers": axes}).reshape(result.shape)
+
+    return product
+
+
+def _choose_wave(equation: Any) -> Callable[..., Array] | None:
+    x = equation.invars[0].aval
+    if x.dtype != jnp.float32 or x.size < FEWEST_SINES or equation.params.get("accuracy") is not None:
+        return None
+    return sine if equation.primitive.name == "sin" else cosine
 
 
 def _choose_bfloat16(equation: Any) -> Callable[..., Array] | None:

@@ -112,7 +112,7 @@ def test_grouped_convolutions_keep_xla():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_training_step_lowers_for_accelerators(platform, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(jax, "default_backend", lambda: {"cuda": "gpu"}.get(platform, platform))
     learner = mj.maml(mj.models.in_bfloat16(mj.models.Conv4(2, 8)), steps=2)
     tasks = mj.data.episodes(
         mj.data.from_arrays(np.arange(4, dtype=np.uint8).repeat(256).reshape(4, 16, 16, 1), [0, 0, 1, 1]).all, 2
@@ -121,11 +121,14 @@ def test_the_training_step_lowers_for_accelerators(platform, monkeypatch):
     step = jax.export.export(jax.jit(lambda: trainer.step(trainer.init(KEY))[0].params), platforms=[platform])
     module = step().mlir_module()
     assert "bf16" in module
-    assert set(re.findall(r"(?:feature|batch)_group_count = (\d+)", module)) <= {"1"}  # they are slow there too
+    groups = set(re.findall(r"(?:feature|batch)_group_count = (\d+)", module))
+    assert (groups <= {"1"}) == (platform == "cuda")  # a GPU is slow at grouped convolutions
 
 
-def test_the_accelerators_way_gives_the_same_meta_gradient(monkeypatch):
-    episodes = stack([random_episode((9, 8, 2), 3, 1, 1, seed) for seed in range(2)])
+@pytest.mark.parametrize(("accelerator", "height"), [("gpu", 9), ("gpu", 8), ("tpu", 8)])
+def test_the_accelerators_way_gives_the_same_meta_gradient(accelerator, height, monkeypatch):
+    monkeypatch.setattr(conv, "PART_ROWS", 10)
+    episodes = stack([random_episode((height, 8, 2), 3, 1, 1, seed) for seed in range(2)])
 
     def gradient(backend):
         monkeypatch.setattr(jax, "default_backend", lambda: backend)
@@ -133,7 +136,7 @@ def test_the_accelerators_way_gives_the_same_meta_gradient(monkeypatch):
         params = jax.jit(learner.init)(KEY, jax.tree.map(lambda a: a[0], episodes))
         return mj.meta_grad(learner, devices=1, micro_batch=2)(params, episodes, KEY)[0]
 
-    assert_close(gradient("gpu"), gradient("cpu"), 1e-3, 1e-4)
+    assert_close(gradient(accelerator), gradient("cpu"), 1e-3, 1e-4)
 
 
 def test_bfloat16_rounds_only_the_products_and_learns_as_well():
