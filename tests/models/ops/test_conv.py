@@ -164,7 +164,8 @@ def test_inside_a_users_own_shard_map():
 @pytest.mark.parametrize(("space", "padding"), [((6, 7), "SAME"), ((5, 8), "VALID"), ((7, 4), ((3, 0), (-1, 2)))])
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep their own kernels")
 def test_winograd_matches_xla(space, padding, float64, monkeypatch):
-    for name, value in {"WINOGRAD_CHANNELS": 1, "WINOGRAD_PRODUCTS": 1, "CHUNK_BYTES": 2 * 42 * 4 * 3 * 8}.items():
+    always = {"WINOGRAD_CHANNELS": 1, "WINOGRAD_PRODUCTS": 1, "WINOGRAD_POSITIONS": 0}
+    for name, value in (always | {"CHUNK_BYTES": 2 * 42 * 4 * 3 * 8}).items():
         monkeypatch.setattr(conv, name, value)
 
     def function(x, kernel):
