@@ -139,3 +139,9 @@ def test_a_report_agrees_with_scikit_learn_and_scipy():
     gains = report.right.astype(int) - second.report(x, y).right
     assert_close(report.minus(second.report(x, y)), (gains.mean(), 1.96 * gains.std() / 10), atol=0.006)
     assert accuracy_with_interval(report.right, 10)["low"] < interval.low - 0.1
+
+
+def test_many_rows_of_noise_give_no_confidence():
+    random = np.random.default_rng(0)
+    classifier = mj.fit(random.normal(size=(12_000, 60)), np.arange(12_000) % 20)
+    assert classifier.report(random.normal(size=(2_000, 60)), np.arange(2_000) % 20).log_loss < np.log(20) + 0.02

@@ -39,9 +39,24 @@ def test_a_scripts_folder(tmp_path):
 @pytest.mark.parametrize("name", ["table", "pictures"])
 def test_a_classifier(name, tmp_path):
     query = np.array([[140.0, 0.45]]) if name == "table" else mj.data.load("glyphs").test.x[1]
-    mj.load_classifier(STORED / f"{name}.safetensors").save(tmp_path / "again")
+    mj.load_classifier(again := shutil.copy(STORED / f"{name}.safetensors", tmp_path / "again")).save(again)
     for file in (STORED / f"{name}.safetensors", tmp_path / "again"):
         assert_close(mj.load_classifier(file).predict(query)[0].probabilities, EXPECTED[name])
+
+
+def test_a_classifier_over_a_backbone_keeps_its_answers_its_threshold_and_its_examples(tiny_backbone, tmp_path):
+    query = np.random.default_rng(1).integers(0, 256, (16, 16, 3), np.uint8)
+    mj.load_classifier(STORED / "backbone.safetensors", backbone=tiny_backbone).save(tmp_path / "again")
+    for classifier in (
+        mj.load_classifier(STORED / "backbone.safetensors", tiny_backbone),
+        mj.load_classifier(tmp_path / "again"),
+    ):
+        (prediction,) = classifier.predict(query, reject=True)
+        assert_close(prediction.probabilities, EXPECTED["backbone"]["probabilities"], 1e-3)
+        assert (prediction.label, classifier.examples.thumbnails.shape) == (
+            EXPECTED["backbone"]["label"],
+            (2, 64, 64, 3),
+        )
 
 
 def test_an_optimizer():

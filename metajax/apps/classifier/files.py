@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from metajax.apps.classifier.classifier import Classifier
 
 MOST_CACHED_BYTES = 2**30  # of examples, for contact sheets
-BEGINNING = re.compile(rb'.{8}\{"__metadata__":\{"metajax":"\{\\"format\\": \d+, \\"classes\\"', re.DOTALL)
+BEGINNING = re.compile(rb'"metajax":"\{\\"format\\": \d+, (\\"crc32\\": \d+, )?\\"classes\\"')  # of any format's header
 Fields = dict[str, Any]  # of a `Classifier`
 
 
@@ -121,7 +121,7 @@ def require_replaceable(path: Path) -> None:
         raise InputError(f"There is no folder {path.parent} to save in.")
     if path.is_file():
         with path.open("rb") as file:
-            if not (start := file.read(100)) or BEGINNING.match(start):
+            if not (start := file.read(120)) or BEGINNING.search(start):
                 return
     if path.exists():
         raise InputError(f"{path} exists and is not a classifier, so it is kept. Choose another name.")

@@ -20,7 +20,8 @@ from metajax.apps.classifier.support import MOST_ASKED, Linear, Support, folds_o
 
 SHRINKAGES = np.geomspace(0.001, 100, 11)  # penalties, as multiples of the examples' mean scatter along an axis
 SHRINKAGE_SPREAD = 2  # the standard deviation of its logarithm
-STEPS = np.linspace(-4, 4, 17)  # of a margin's logarithm, in standard deviations of its prior
+# Of a margin's logarithm, in standard deviations of its prior. The lowest are for classes that hardly differ.
+STEPS = np.array([-12, -9, -7, -5.5, *np.linspace(-4, 4, 17)])
 PARTS = 4  # that a blend is made of
 FEWEST_FOR_THREADS = 10**6  # numbers. On fewer, NumPy's and SciPy's threads only wait for each other
 MOST_LOGITS = 100_000  # of left-out examples, for each candidate
@@ -35,13 +36,14 @@ class Geometry(NamedTuple):
     margin: float  # the logits by which a class leads the others at its own centre
     margin_spread: float  # the standard deviation of its logarithm
     shrinkage: float
-    penalty: float  # of the logistic regression, as a multiple of an input's mean variance
+    penalty: float  # of the logistic regression, as a multiple of a direction's variance, or of a column's
     trust: float  # the log prior odds of the logistic regression alone, against a blend without it
 
 
 # Chosen on validation classes, and on other tables than those of the published results.
 EMBEDDINGS = Geometry(True, None, margin=11, margin_spread=0.45, shrinkage=0.02, penalty=0.015, trust=4)
 COLUMNS = Geometry(False, 3, margin=2.2, margin_spread=0.6, shrinkage=1, penalty=0.5, trust=0)
+LOGISTIC_MARGIN = 0.7  # the share of a logistic regression's own margin that new rows tend to bear out
 
 
 class LinearHead(NamedTuple):
@@ -56,7 +58,8 @@ class LinearHead(NamedTuple):
         """Each row's probabilities, and its familiarity."""
         x = _prepared(x, self.directions, self.limit)
         logits = x @ self.weights + self.bias
-        return softmax(logits, 1), _likeness(x, self.centres, self.directions) + self.lead_weight * _lead(logits)
+        likeness = _likeness(x, self.centres, self.directions)
+        return softmax(logits, 1), likeness + self.lead_weight * _top_above_mean(logits)
 
 
 def fit_head(
@@ -81,7 +84,7 @@ def fit_head(
     likeness = [
         _likeness(x[fold.asked], moved[left > 0], geometry.directions) for fold, moved, left in support.each_fold()
     ]
-    familiarity = np.concatenate([[], *likeness]) + lead_weight * _lead(logits)
+    familiarity = np.concatenate([[], *likeness]) + lead_weight * _top_above_mean(logits)
     probabilities = softmax(np.where(support.present(), logits, -np.inf), 1)
     head = LinearHead(blend.weights[0], bias, centres, geometry.directions, geometry.limit, lead_weight)
     return head, HeldOut.of(probabilities, y[support.asked], len(support.folds), familiarity)
@@ -128,23 +131,17 @@ def _blended(judge: _Judge, geometry: Geometry) -> Linear:
         )
 
     belief = -np.square(np.log(SHRINKAGES / geometry.shrinkage) / SHRINKAGE_SPREAD) / 2
-    parts = [
-        judge.mean_of(
-            with_margin_of_1(in_own_axes(discriminants(spanned, scatter * SHRINKAGES))), belief, np.ones(len(STEPS))
-        )
-    ]
+    shrunk = with_margin_of_1(in_own_axes(discriminants(spanned, scatter * SHRINKAGES)))
+    parts = [judge.mean_of(shrunk, belief, np.ones(len(STEPS)))]
     parts += [with_margin_of_1(_cosine(support))] if geometry.directions else []
     if has_logistic := is_affordable(spanned):
-        penalty = (
-            geometry.penalty
-            * np.square(lengths).sum()
-            / (len(support.y) * (1 if geometry.directions else support.x.shape[1]))
-        )
-        heads = in_own_axes(logistic(spanned, penalty or 1, judge.importance))
+        variance = support.x.var(0).sum() if geometry.directions else support.x.var(0).mean()
+        heads = in_own_axes(logistic(spanned, geometry.penalty * variance or 1, judge.importance))
         heads = heads._replace(bias=heads.bias - judge.log_priors, held_out=heads.held_out - judge.log_priors)
         parts.append(with_margin_of_1(heads))
         if not geometry.directions:  # on standardised columns its own margin is a fair guess, so meet it halfway
-            judge = judge._replace(margins=judge.margins * np.sqrt(0.7 * _leads(heads, centres)[0] / geometry.margin))
+            guess = LOGISTIC_MARGIN * _leads(heads, centres)[0]
+            judge = judge._replace(margins=judge.margins * np.sqrt(guess / geometry.margin))
     blends = np.array([c for c in itertools.product(range(PARTS + 1), repeat=len(parts)) if sum(c) == PARTS]) / PARTS
     heads = Linear(*(np.tensordot(blends, np.concatenate(each), 1) for each in zip(*parts, strict=True)))
     return judge.mean_of(heads, geometry.trust * blends[:, -1] * has_logistic, judge.margins)
@@ -169,7 +166,7 @@ def _prepared(x: np.ndarray, directions: bool, limit: float | None) -> np.ndarra
     return unit(x) if directions else x.clip(-limit, limit) if limit else x
 
 
-def _lead(logits: np.ndarray) -> np.ndarray:
+def _top_above_mean(logits: np.ndarray) -> np.ndarray:
     return logits.max(1) - logits.mean(1)
 
 
