@@ -15,6 +15,7 @@ import pytest
 import metajax as mj
 from metajax.apps.experiments import Trial, measure
 from metajax.core.sources import as_source, example
+from metajax.data.benchmarks import catalogue
 from metajax.methods.optimizers import problems
 from metajax.training.evaluate import score_episode
 from tests.helpers import KEY
@@ -51,6 +52,7 @@ def stand_ins(monkeypatch):
 
     for function in (load, examples, lake_runs, meta_dataset):
         monkeypatch.setattr(mj.data, function.__name__, function)
+    monkeypatch.setattr(catalogue, "load_entry", lambda entry, *_: load(entry.source))
     monkeypatch.setattr(problems, "supervised", functools.partial(problems.supervised, batch_size=2))
     monkeypatch.setattr(mj.models, "ResNet12", functools.partial(mj.models.ResNet12, filters=(2, 2, 2, 2)))
 

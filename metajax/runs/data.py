@@ -65,6 +65,8 @@ def open_for_run(spec: Spec, name: str | None = None) -> Data:
         opened = _prepared(_open(Source(source.name, max(inputs.shape[:2])), inputs), inputs)
     elif foreign and not table_files.is_table(Path(source.name)):
         opened = _open(Source(source.name, source.size), inputs)
+    elif foreign and Path(source.name).suffix.lower() not in table_files.WORKBOOKS:
+        opened = _open(msgspec.structs.replace(source, sheet=""), inputs)
     else:
         opened = _open(source, inputs)
     if (opened.kind == "regression") != spec.regression:

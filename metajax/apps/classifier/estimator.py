@@ -38,7 +38,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         probabilities = self.classifier_.predict(self._validated(X, reset=False)).probabilities
-        return probabilities[:, np.argsort(np.array(self.classifier_.names, int))].astype(float)
+        probabilities = probabilities[:, np.argsort(np.array(self.classifier_.names, int))].astype(float)
+        return probabilities / probabilities.sum(1, keepdims=True)  # to float64's precision
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
