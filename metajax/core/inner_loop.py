@@ -15,12 +15,12 @@ from metajax.core import batches, second_order
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.gradients import Gradient, only_derivative, unrolled
 from metajax.core.rules import Rule, as_rule
+from metajax.core.structure import CONVOLUTIONS
 from metajax.core.tracing import equations, hoisted
 from metajax.core.types import Metrics, Tree
 
 Objective = Callable[[Tree, Tree, Array], Array]  # (weights, batch, key) -> scalar
 
-CONVOLUTIONS = ("conv_general_dilated", "metajax_conv")
 MOST_STORED_NUMBERS = 2**22  # that the objective computes. Beyond it, computing them again beats storing them
 MOST_UNROLLED_STEPS, MOST_UNROLLED_EQUATIONS = 5, 400
 

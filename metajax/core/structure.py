@@ -12,7 +12,8 @@ from metajax.core.types import Tree
 
 FACTORED = "factored_product"  # names a function whose several products are one layer
 KERNEL = "convolution_kernel"  # names a [*window, in, out] array that may be applied as a matrix of patches
-PRODUCTS = ("dot_general", "conv_general_dilated", "metajax_conv", "gather")
+CONVOLUTIONS = ("conv_general_dilated", "metajax_conv")
+PRODUCTS = ("dot_general", *CONVOLUTIONS, "gather")
 Axes = tuple[frozenset[int], ...]  # for each axis of an array, the axes of a weight that it came from
 
 

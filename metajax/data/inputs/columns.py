@@ -12,6 +12,7 @@ from metajax.data.inputs import cells
 from metajax.data.inputs.tables import Table
 
 LABEL_NAMES = ("label", "class", "target", "y")
+ROW_NUMBERS = ("", "id", "index", "unnamed: 0")  # they follow the file's order, which would give the labels away
 FEW = 10  # distinct values, which could be classes
 
 
@@ -84,7 +85,7 @@ def _checked(table: Table, label: str, others: list[str]) -> str:
 
 def _only_classes(table: Table, free: list[str], task: str) -> str:
     """The only column of text, if no column of a few whole numbers could be the label instead."""
-    free = [name for name in free if name.casefold() not in ("", "id", "index", "unnamed: 0")]
+    free = [name for name in free if name.casefold() not in ROW_NUMBERS]
     text = [name for name in free if _is_text(table, name)]
     header = pa.array(list(table.cells), pa.string())
     if cells.are_numbers(header).sum() >= max(1, len(header) - 1):

@@ -13,12 +13,11 @@ import pyarrow.compute as pc
 from metajax.core.errors import InputError, Problems
 from metajax.core.tabulate import counted, some_of
 from metajax.data.inputs import cells
-from metajax.data.inputs.columns import FEW, Columns
+from metajax.data.inputs.columns import FEW, ROW_NUMBERS, Columns
 from metajax.data.inputs.preparation import Feature
 from metajax.data.inputs.tables import Table, factorised
 
 MOST_LEVELS = 100  # of one column of categories; the rarer ones are not told apart
-ROW_NUMBERS = ("", "id", "index", "unnamed: 0")  # they follow the file's order, which would give the labels away
 IDENTIFIER = re.compile(r"(^|[\W_])(id|Id|ID)$|[a-z](Id|ID)$|^rownames$")
 QUANTITY = r"^[<>~≈≤≥(]?\s*[-+−]?[\d.,]*\d\s*[^\d]{0,10}$"  # "<5" or "12 kg"
 CODE = r"^[A-Za-z].*\d\d\d$"  # "PC 17599"

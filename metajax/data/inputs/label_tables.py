@@ -55,7 +55,7 @@ class Index:
 
 
 def column_of_files(table: Table, index: Index, columns: Columns) -> str | None:
-    """The column that names the most pictures. Bare numbers must name them in every row, or it could be chance."""
+    """The column that names the most pictures. Without suffixes it takes nine rows in ten, or it could be chance."""
     hits = {}
     for name in _candidates(table, columns):
         sample = table.text(name).drop_null().to_pylist()[:: max(1, len(table) // 1_000)]
