@@ -68,8 +68,8 @@ def test_a_folder_that_is_no_backbone_or_has_changed_is_named(tiny_backbone, tmp
         mj.backbones.load(folder, revision)
     with pytest.raises(mj.InputError, match="damaged"):
         mj.backbones.load(folder)
-    (folder / "config.json").write_text('{"model_type": "bert"}')
-    with pytest.raises(mj.InputError, match="is a bert"):
+    (folder / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(mj.InputError, match="is a t5"):
         mj.backbones.load(folder)
 
 

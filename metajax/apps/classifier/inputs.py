@@ -80,7 +80,7 @@ class Pictures:
                     small.append(np.asarray(ImageOps.fit(colour, (THUMBNAIL, THUMBNAIL))))
                 yield picture
 
-        x = self.network.embed_cropped(prepared()) if self.backbone else as_inputs(np.stack(list(prepared())))
+        x = self.network.embed_prepared(prepared()) if self.backbone else as_inputs(np.stack(list(prepared())))
         names = [pictures.name_of(item, i) for i, item in enumerate(items)]
         return Encoded(names, np.asarray(x), np.stack(small) if thumbnails else None)
 

@@ -1,55 +1,48 @@
-"""What a converter reads from a checkpoint, and the preprocessing that a pretrained network expects."""
+"""What a converter reads: a checkpoint's settings and arrays, which are in PyTorch's layouts."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from PIL import Image
 
-from metajax.core.batches import as_inputs
-from metajax.core.errors import InputError
-
-LONGEST_STRIP = 100  # times as long as wide; resizing the short side of a longer one could fill the memory
+from metajax.core.types import Tree
+from metajax.models.backbones.transformer import Shape
 
 
 class Checkpoint(NamedTuple):
     config: dict[str, Any]
     arrays: dict[str, np.ndarray]
-    json: Callable[[str], dict[str, Any]]  # reads another of its files
+    files: dict[str, Any]  # its JSON files, by name
+    size: int | None = None  # that the user wants: a picture's side, or the most tokens of a text
+
+    def within(self, prefix: str) -> "Checkpoint":
+        """Without the prefix that a network's names have when it is saved beside a head."""
+        return self._replace(arrays={name.removeprefix(f"{prefix}."): array for name, array in self.arrays.items()})
+
+    def layer(self, name: str) -> Tree:
+        """A norm or a linear layer, as Flax holds it. The oldest checkpoints call a norm's weights gamma and beta."""
+        old = f"{name}.gamma" in self.arrays
+        weight, bias = (f"{name}.{part}" for part in (("gamma", "beta") if old else ("weight", "bias")))
+        own = {"scale" if self.arrays[weight].ndim == 1 else "kernel": self.arrays[weight].T}
+        return own | ({"bias": self.arrays[bias]} if bias in self.arrays else {})
+
+    def blocks(self, shape: Shape, at: str, layer: Callable[[str], Tree] | None = None, **names: str) -> Tree:
+        """`names` has the checkpoint's name for each layer of a `Block`, and block i's begin with `at`.i."""
+        layer = layer or self.layer
+        return {
+            f"block{i}": {ours: layer(f"{at}.{i}.{theirs}") for ours, theirs in names.items()}
+            for i in range(shape.depth)
+        }
 
 
-class Preprocessing(NamedTuple):
-    """Resize the short side, crop the centre, and normalise each channel, exactly as the makers do."""
-
-    short_side: int
-    size: int
-    resample: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    round_crop: bool = False  # torchvision rounds the crop's corner, and transformers rounds it down
-    stretches: bool = False  # whether both sides are resized to `short_side`
-    crops: bool = True
-
-    def cropped(self, picture: np.ndarray) -> np.ndarray:
-        """`uint8[size, size, 3]` from a `uint8[height, width, 3]` picture."""
-        sides = picture.shape[1::-1]
-        if max(sides) > LONGEST_STRIP * min(sides):
-            raise InputError(f"A picture of {sides[0]} by {sides[1]} is over {LONGEST_STRIP} times as long as wide.")
-        width, height = (self.short_side if self.stretches else self.short_side * side // min(sides) for side in sides)
-        if width != height and not self.crops:
-            raise InputError(
-                f"This backbone neither crops nor stretches, so make this {sides[0]} by {sides[1]} picture square."
-            )
-        resized = Image.fromarray(picture).resize((width, height), self.resample)
-        left, top = ((round if self.round_crop else int)((side - self.size) / 2) for side in (width, height))
-        return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
-
-    def normalised(self, x: Array) -> Array:
-        """The network's input, from square pictures. Those of another size are resized first."""
-        if x.ndim != 4 or x.shape[-1] not in (1, 3):
-            raise InputError(f"A backbone takes [n, height, width, 1 or 3] pictures, not an array of shape {x.shape}.")
-        x = jax.image.resize(as_inputs(x), (len(x), self.size, self.size, x.shape[-1]), "cubic")
-        return (x - jnp.array(self.mean)) / jnp.array(self.std)
+def usual_shape(config: dict[str, Any], **changes: Any) -> Shape:
+    """From the names that most configurations of the transformers library use."""
+    names = {
+        "width": "hidden_size",
+        "depth": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "hidden": "intermediate_size",
+        "epsilon": "layer_norm_eps",
+        "activation": "hidden_act",
+    }
+    return Shape(**{ours: config[theirs] for ours, theirs in names.items() if ours not in changes}, **changes).checked()

@@ -6,7 +6,8 @@ from jax import Array
 from PIL import Image
 
 from metajax.core.types import Tree
-from metajax.models.backbones.checkpoint import Checkpoint, Preprocessing
+from metajax.models.backbones.checkpoint import Checkpoint
+from metajax.models.backbones.preprocessing import Preprocessing
 
 DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
 EPSILON = 1e-5
@@ -15,7 +16,8 @@ EPSILON = 1e-5
 class ResNet(nn.Module):
     """The mean of the last map. The checkpoint's batch norms are folded into the convolutions."""
 
-    CPU_BATCH = 8  # for each core; with fewer pictures, it mostly waits for the weights
+    ADAPTED = "layer*"  # the layers that get low-rank adapters
+    cpu_batch = 8  # for each core; with fewer pictures, it mostly waits for the weights
 
     preprocessing: Preprocessing
     depths: tuple[int, ...]
@@ -50,4 +52,4 @@ def convert(checkpoint: Checkpoint) -> tuple[ResNet, Tree]:
 
     convolutions = [name.removesuffix(".weight") for name, array in arrays.items() if array.ndim == 4]
     weights = {"stem" if name == "conv1" else name.replace(".", "_"): folded(name) for name in convolutions}
-    return ResNet(preprocessing, DEPTHS[checkpoint.config["architecture"]]), weights
+    return ResNet(preprocessing.at_size(checkpoint.size), DEPTHS[checkpoint.config["architecture"]]), weights
