@@ -54,6 +54,8 @@ SETTINGS = options(
     click.option("--steps", type=COUNT, help="Train up to this outer step."),
     click.option("--seed", type=SEED, help="[default: 0]"),
     click.option("--norm", help="Statistics for the queries: support (the default), running or transductive."),
+    click.option("--backbone", metavar="NAME", help="Start from a pretrained network, on Hugging Face or in a folder."),
+    click.option("--tune", type=click.Choice(["lora", "frozen", "whole"]), help="What of it learns.  [default: lora]"),
     COLUMNS,
     click.option("--set", "extra", multiple=True, metavar="NAME=VALUE", help="Any setting of `metajax list METHOD`."),
     click.option("--spec", "file", type=Path, metavar="FILE", help="Settings as `metajax spec` prints them."),

@@ -27,6 +27,7 @@ COLUMNS = options(
     click.option("--ignore", metavar="COLUMN,...", help="Its columns that are not features."),
     click.option("--categories", metavar="COLUMN,...", help="Its categories, whatever they look like."),
     click.option("--numbers", metavar="COLUMN,...", help="Its measurements, even if they look like row numbers."),
+    click.option("--text", metavar="COLUMN,...", help="Its sentences or documents.  [default: text]"),
     SHEET,
 )
 

@@ -6,7 +6,6 @@ the path, or a tree of booleans that is a prefix of the weights. Paths join the 
 
 import itertools
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -52,6 +51,28 @@ class LowRank:
     base: Array
     a: Array  # the axes of `base`, with length 1 along its outputs, and then the rank
     b: Array  # likewise, with length 1 along its inputs
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pretrained:
+    """Weights that are kept elsewhere. They may get adapters, but are never adapted, meta-learned or stored."""
+
+    weights: Tree
+
+
+def pretrained(tree: Tree) -> Tree:
+    """True at each leaf that is within a `Pretrained`."""
+    return jax.tree.map(lambda node: jax.tree.map(lambda _: _is_pretrained(node), node), tree, is_leaf=_is_pretrained)
+
+
+def with_pretrained(tree: Tree, weights: Tree) -> Tree:
+    """The tree as it was stored, with these weights in each `Pretrained` that is not empty."""
+
+    def filled(node: Tree) -> Tree:
+        return Pretrained(weights) if _is_pretrained(node) and jax.tree.leaves(node) else node
+
+    return jax.tree.map(filled, tree, is_leaf=_is_pretrained)
 
 
 def as_adapter(adapt: Adapter | Selection) -> Adapter:
@@ -125,6 +146,8 @@ def attach(adapter: Adapter, network: Network, weights: Tree, x: Tree) -> tuple[
     """The adapter as it applies to this network, and the weights that it chooses."""
     read = cache(lambda: structure(lambda weights, x: network.apply(weights, x)[0], weights, x))
     mask = _select(adapter.where, weights, read)
+    if not adapter.has_params:
+        mask = jax.tree.map(lambda chosen, fixed: chosen and not fixed, mask, pretrained(weights))
     if adapter.for_layouts:
         adapter = adapter.for_layouts(list(itertools.compress(read().layouts, jax.tree.leaves(mask))))
     return adapter, keep(mask, weights)
@@ -156,8 +179,9 @@ def not_learned(learn: Selection | None, weights: Tree, forward: Callable[[Tree,
     if isinstance(learn, Adapter):
         raise InputError('learn= selects weights. Pass metajax.models.with_adapters(model, ...) and learn="adapters".')
     if isinstance(learn, str) and learn == "all":  # which a model with no weights may have too
-        return jax.tree.map(lambda _: False, weights)
-    return jax.tree.map(operator.not_, select(learn, weights, forward, x))
+        return pretrained(weights)
+    learned = select(learn, weights, forward, x)
+    return jax.tree.map(lambda chosen, fixed: fixed or not chosen, learned, pretrained(weights))
 
 
 def stop_gradient_at(frozen: Tree, params: Tree) -> Tree:
@@ -209,6 +233,10 @@ def _select(selection: Selection, weights: Tree, read: Callable[[], Structure]) 
             raise InputError(f"The mask does not fit the weights, which are {', '.join(names)}.") from error
     _require_some(chosen, selection, names)
     return jax.tree.unflatten(jax.tree.structure(weights), chosen)
+
+
+def _is_pretrained(node: Tree) -> bool:
+    return isinstance(node, Pretrained)
 
 
 def _axes_by_role(w: Array, layout: Layout) -> tuple[tuple[int, ...], ...]:

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from metajax.core.adapters import paths
+from metajax.core.adapters import paths, pretrained
 from metajax.core.errors import InputError
 from metajax.core.types import Tree
 
@@ -58,7 +58,8 @@ def check_format(found: Any, path: Path) -> None:
 
 
 def to_arrays(tree: Tree) -> dict[str, np.ndarray]:
-    """The leaves by path, with random keys as their bits. Empty arrays, which hold nothing, are left out."""
+    """The leaves by path, with random keys as their bits. Empty arrays and `Pretrained` weights are left out."""
+    tree = jax.tree.map(lambda leaf, elsewhere: None if elsewhere else leaf, tree, pretrained(tree))
     leaves = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
     # safetensors would scramble an array that is not in C order.
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in zip(paths(tree), leaves, strict=True)}
@@ -66,10 +67,15 @@ def to_arrays(tree: Tree) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: dict[str, np.ndarray], template: Tree, source: Path) -> Tree:
-    """The inverse of `to_arrays`, for a tree with the structure and shapes of `template`."""
+    """The inverse of `to_arrays`, for a tree with the structure and shapes of `template`.
+
+    `Pretrained` weights are the template's own.
+    """
     unread = dict(arrays)
 
-    def read(name: str, expected: Any) -> Any:
+    def read(name: str, expected: Any, elsewhere: bool) -> Any:
+        if elsewhere:
+            return expected
         if not expected.size:
             return np.zeros(expected.shape, expected.dtype)
         array: Any = unread.pop(name, None)
@@ -81,7 +87,7 @@ def from_arrays(arrays: dict[str, np.ndarray], template: Tree, source: Path) -> 
         return array
 
     leaves, structure = jax.tree.flatten(template)
-    tree = jax.tree.unflatten(structure, [read(name, leaf) for name, leaf in zip(paths(template), leaves, strict=True)])
+    tree = jax.tree.unflatten(structure, map(read, paths(template), leaves, jax.tree.leaves(pretrained(template))))
     if unread:
         raise InputError(f"{source} does not fit: it also holds {next(iter(unread))}, which is not expected.")
     return tree

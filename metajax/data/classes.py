@@ -35,6 +35,11 @@ class Classes:
         return f"Classes({len(self)} classes, {len(self.x)} examples of shape {self.x.shape[1:]})"
 
     @property
+    def is_text(self) -> bool:
+        """Whether `x` is a string for each example."""
+        return isinstance(self.x.dtype, np.dtypes.StringDType)
+
+    @property
     def starts(self) -> np.ndarray:
         """Where each class begins in `x`."""
         return np.cumsum(self.counts) - self.counts
@@ -48,7 +53,7 @@ class Classes:
     def fingerprint(self) -> str:
         """Changes if anything does that an episode could show."""
         digest = hashlib.sha256(repr((self.x.shape, self.counts.tolist(), self.names, self.rotations)).encode())
-        for block in disk.blocks(self.x):
+        for block in disk.blocks(self.digests if self.is_text else self.x):
             digest.update(block.data)
         digest.update(b"" if self.groups is None else self.groups.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
@@ -56,8 +61,9 @@ class Classes:
     @cached_property
     def digests(self) -> np.ndarray:
         """`uint64[examples]`: equal for exact copies."""
-        rows = (row for block in disk.blocks(self.x) for row in block)
-        return np.frombuffer(b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows), "<u8")
+        arrays = (row.tobytes() for block in disk.blocks(self.x) for row in block)
+        rows = (text.encode() for text in self.x.tolist()) if self.is_text else arrays
+        return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), "<u8")
 
     @cached_property
     def kept_apart(self) -> np.ndarray | None:
@@ -140,7 +146,7 @@ class Dataset:
 
 
 def from_arrays(x: Any, y: Any, groups: Any = None) -> Dataset:
-    """Group examples `x` by their labels `y`, which are numbers or text, and hold out classes.
+    """Group examples `x`, an array or a list of strings, by their labels `y`, and hold out classes.
 
     A fifth of the classes, and at least five, go to each of validation and test. With fewer than 15
     classes, half go to test and none to validation. `.all` keeps them together. Examples with the same
@@ -152,11 +158,13 @@ def from_arrays(x: Any, y: Any, groups: Any = None) -> Dataset:
 
 def by_class(x: Any, y: Any, groups: Any = None) -> Classes:
     """Sort examples by class, keeping their order within each."""
-    x, y = x if isinstance(x, np.memmap) else np.asarray(x), np.asarray(y)
-    if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not len(y):
+    is_text = np.iterable(x) and isinstance(next(iter(x), None), str)
+    x = x if isinstance(x, np.memmap) else np.asarray(list(x), np.dtypes.StringDType()) if is_text else np.asarray(x)
+    y = np.asarray(y)
+    if y.ndim != 1 or x.ndim < 2 - is_text or len(x) != len(y) or not len(y):
         raise InputError(f"Expected one label for each row of x, but x has shape {x.shape} and y {y.shape}.")
-    if x.dtype.kind not in "biuf":
-        raise InputError(f"Examples must be numbers, not {x.dtype}.")
+    if x.dtype.kind not in "biuf" and not is_text:
+        raise InputError(f"Examples must be numbers or strings, not {x.dtype}.")
     for name, array in (("x", x), ("y", y)):
         if array.dtype.kind == "f":
             finite = np.concatenate([np.isfinite(block).reshape(len(block), -1).all(1) for block in disk.blocks(array)])

@@ -1,7 +1,7 @@
 """Networks by name, as `--set model=NAME` chooses them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import msgspec
@@ -36,6 +36,10 @@ class Architecture(msgspec.Struct, frozen=True):
     name: str = msgspec.field(name="model", default="mlp")
     width: Count = 64
     bfloat16: bool = False
+    backbone: str = ""  # a pretrained network, in place of `model` and `width`
+    revision: str = ""
+    tune: Literal["lora", "frozen", "whole"] = "lora"  # what becomes of the backbone
+    rank: Count = 8
 
     def __post_init__(self) -> None:
         if self.name not in NETWORKS:

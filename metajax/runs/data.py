@@ -1,5 +1,7 @@
 """A data set as a run sees it: its kind, and episodes in the form that the run's model takes."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from metajax.data.benchmarks import catalogue
 from metajax.data.inputs import images, preparation, rows, table_files
 from metajax.data.inputs.tables import Table
 from metajax.methods.recipe import Kind
+from metajax.runs.backbones import tuning
 from metajax.runs.spec import Contents, Source, Spec
 
 SINUSOID = "sinusoid"
@@ -25,6 +28,7 @@ class Data(NamedTuple):
     splits: data.Dataset | None  # sinusoids have none
     kind: Kind
     inputs: preparation.Preparation
+    prepare: Callable[[data.Classes], data.Classes] = lambda classes: classes  # a split, as the learner takes it
 
     @property
     def fingerprint(self) -> str:
@@ -45,7 +49,7 @@ class Data(NamedTuple):
         try:
             if regression:
                 return data.regression_episodes(classes, shots, queries)
-            return data.episodes(classes, ways, shots, queries)
+            return data.episodes(self.prepare(classes), ways, shots, queries)
         except InputError as error:
             raise InputError(f"{self.source.name}, split {split}: {error}") from error
 
@@ -71,10 +75,14 @@ def open_for_run(spec: Spec, name: str | None = None) -> Data:
         opened = _open(source, inputs)
     if (opened.kind == "regression") != spec.regression:
         raise InputError(f"A model for {spec.source.name} cannot be used on {source.name}: only one is a regression.")
+    if isinstance(opened.inputs, preparation.Texts) != isinstance(inputs, preparation.Texts):
+        raise InputError(f"A model for {spec.source.name} cannot be used on {source.name}: only one is text.")
     if opened.inputs.shape != inputs.shape:
         raise InputError(
             f"The model takes examples of shape {inputs.shape}, but {source.name} has {opened.inputs.shape}."
         )
+    if (backbone := spec.backbone) and spec.model:
+        return opened._replace(prepare=partial(tuning.examples_for, backbone, spec.model, size=spec.source.size))
     return opened
 
 
@@ -113,11 +121,13 @@ def _prepared(opened: Data, inputs: preparation.Pictures) -> Data:
 
 
 def _open_table(table: Table, source: Source, known: preparation.Rows | None) -> Data:
-    columns = source.columns._replace(ignore=(), categories=(), numbers=()) if known else source.columns
-    found = rows.labelled(table, columns, known.features if known else ())
+    columns = source.columns._replace(ignore=(), categories=(), numbers=(), text=()) if known else source.columns
+    found = rows.labelled(table, columns, known.features if known else None)
     splits, columns = found.dataset(), found.columns
-    inputs = known or preparation.Rows.of(found.features, splits.train.x)
     source = msgspec.structs.replace(source, label=columns.label, task=columns.task, group=columns.group)
+    if columns.text:
+        return Data(source, splits, "text", preparation.Texts(tuple(columns.text)))
+    inputs = known or preparation.Rows.of(found.features, splits.train.x)
     return Data(
         source, splits.with_examples(inputs(splits.all.x)), "regression" if columns.task else "features", inputs
     )

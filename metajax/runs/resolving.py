@@ -5,17 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from metajax.core import storage
 from metajax.core.errors import InputError
 from metajax.core.learner import Learner, given
 from metajax.core.sources import Tasks
 from metajax.core.types import Tree
+from metajax.data.inputs import preparation
 from metajax.data.samplers.hard import hard_tasks
+from metajax.models.catalogue import Architecture
+from metajax.runs import backbones
 from metajax.runs import spec as specs
-from metajax.runs.data import Data, absolute, open_data, open_for_run
-from metajax.runs.methods import method_named
+from metajax.runs.backbones import tuning
+from metajax.runs.data import Data, absolute, is_path, open_data, open_for_run
+from metajax.runs.methods import Method, method_named
 from metajax.runs.record import read_spec
 from metajax.runs.spec import Episodes, Spec
 from metajax.training.folder import RunFolder
@@ -26,11 +30,13 @@ def resolve(method: str, data: str, **choices: Any) -> Spec:
     """A run's spec: the `choices` that are not None, and the method's defaults for the rest."""
     choices, recipe = given(**choices), method_named(method)
     opened = open_data(specs.source_of(absolute(data), choices))
+    opened, over = _with_backbone(opened, recipe, choices)
+    choices |= over
     spec = specs.with_defaults(recipe, opened.source, opened.contents, choices)
     episodes = spec.episodes
     if spec.regression and (episodes.ways != Episodes().ways or episodes.train_ways not in (0, episodes.ways)):
         raise InputError(f"{opened.source.name} is a regression, whose episodes have no ways.")
-    usual = specs.with_defaults(recipe, opened.source, opened.contents, {}).episodes
+    usual = specs.with_defaults(recipe, opened.source, opened.contents, over).episodes
     if recipe.fixed_ways and not usual.train_ways and episodes.train_ways not in (0, episodes.ways):
         raise InputError(f"{method} has one output for each way, so train_ways cannot differ from ways.")
     spec = replace(spec, episodes=_fitted_to(opened, episodes, choices))
@@ -39,6 +45,31 @@ def resolve(method: str, data: str, **choices: Any) -> Spec:
     if recipe.pretraining:
         return replace(spec, pretraining=resolve(recipe.pretraining, **specs.for_pretraining(spec, choices)))
     return spec
+
+
+def _with_backbone(data: Data, method: type[Method], choices: dict[str, Any]) -> tuple[Data, dict[str, Any]]:
+    """The data as the backbone needs it, and the choices that pin the backbone. Texts always get one."""
+    is_text = isinstance(data.inputs, preparation.Texts)
+    if not (name := choices.get("backbone") or (is_text and backbones.DEFAULT_FOR_TEXT)):
+        if idle := sorted({"tune", "rank", "revision"} & _changed(choices)):
+            raise InputError(f"{idle[0]} is a setting of a backbone. Name one with --backbone.")
+        return data, {}
+    if method.pretraining or not method.has_network:
+        raise InputError(f"{method.name} has a network of its own, so it takes no backbone, and no texts.")
+    if not (is_text or isinstance(data.inputs, preparation.Pictures)):
+        raise InputError(f"A backbone is for pictures or texts, which {data.source.name} is not.")
+    if choices.get("model", "mlp") != "mlp":
+        raise InputError("A backbone takes the place of model. Choose one of them.")
+    backbone = tuning.loaded(str(name), choices.get("revision") or None)
+    backbones.require_for(backbone, "texts" if is_text else "pictures")
+    if not (is_text or data.source.size) and is_path(data.source.name):
+        data = open_data(replace(data.source, size=backbone.preprocessing.size))
+    return data, {"backbone": backbone.name, "revision": backbone.revision}
+
+
+def _changed(choices: dict[str, Any]) -> set[str]:
+    """The settings of the network that are chosen to differ from the usual ones."""
+    return {name for name, usual in asdict(Architecture()).items() if str(choices.get(name, usual)) != str(usual)}
 
 
 def setup(spec: Spec) -> Setup:

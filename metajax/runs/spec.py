@@ -18,6 +18,7 @@ from metajax.data.inputs.preparation import Preparation
 from metajax.methods.recipe import Kind, Method, Task
 from metajax.models.catalogue import Architecture
 from metajax.models.network import as_network
+from metajax.runs.backbones import Backbone, tuning
 from metajax.runs.methods import method_named
 
 Flat = dict[str, Any]  # JSON values
@@ -33,6 +34,7 @@ SHARED = (
     "categories",
     "numbers",
     "sheet",
+    "text",
     "seed",
     "model",
     "width",
@@ -47,15 +49,22 @@ USUAL: dict[str, Flat] = {  # where a method says nothing
     "features": {"model": "mlp", "width": 128},
     "text": {"model": "cloze", "width": 128},
 }
+# Over a backbone, these replace a method's defaults for features. They were chosen on validation classes.
+OVER_BACKBONE: dict[str, Flat] = {
+    "frozen": {"steps": 1_000, "outer_rate": 1e-3, "tasks_per_step": 2},
+    "lora": {"steps": 200, "outer_rate": 1e-3, "tasks_per_step": 2, "queries": 2},
+    "whole": {"steps": 200, "outer_rate": 2e-5, "tasks_per_step": 2, "queries": 2},
+}
 OPTIONAL_IN_FORMAT_1 = {"adapt", "inner", "gradient", "learn", "proximal", "solver_steps", "test_steps"}
 OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head"}
+OPTIONAL_IN_FORMAT_1 |= {"backbone", "revision", "tune", "rank"}
 
 
 class Source(msgspec.Struct, frozen=True):
     """Where the data is, and how to read it."""
 
     name: str = msgspec.field(name="data")
-    size: Whole = 0  # of a picture's side; 0 is the set's usual one
+    size: Whole = 0  # a picture's side, or the most tokens of a text; 0 is the set's usual one
     label: str = ""
     task: str = ""
     group: str = ""
@@ -63,10 +72,11 @@ class Source(msgspec.Struct, frozen=True):
     categories: str = ""
     numbers: str = ""
     sheet: str = ""
+    text: str = ""
 
     @property
     def columns(self) -> Columns:
-        lists = {"ignore": self.ignore, "categories": self.categories, "numbers": self.numbers}
+        lists = {"ignore": self.ignore, "categories": self.categories, "numbers": self.numbers, "text": self.text}
         return Columns.parsed(self.label, self.task, self.group, self.sheet, **lists)
 
 
@@ -119,11 +129,26 @@ class Spec(msgspec.Struct, frozen=True):
     def regression(self) -> bool:
         return self.contents.kind == "regression"
 
+    @property
+    def backbone(self) -> Backbone | None:
+        if not (self.model and self.model.backbone):
+            return None
+        size = self.source.size if self.contents.kind != "text" else 0
+        return tuning.loaded(self.model.backbone, self.model.revision, size=size or None)
+
+    def examples(self, count: int) -> np.ndarray:
+        """Zeros like what the learner takes."""
+        if (backbone := self.backbone) and self.model and self.model.tune == "frozen":
+            return np.zeros((count, backbone.width), np.float32)
+        return np.zeros((count, *self.contents.inputs.shape), np.int32 if self.contents.kind == "text" else np.float32)
+
     def learner(self, start: Any = None) -> Learner:
         """`start(shapes)` gives the weights that the network starts from, if they are not random."""
 
         def network(outputs: int | None, zero_head: bool = False) -> Any:
             assert self.model, f"{self.method.name} says that it has no network"
+            if backbone := self.backbone:
+                return tuning.network_over(backbone, self.model, outputs)
             model = self.model.build(outputs, zero_head, self.regression)
             if start is None:
                 return model
@@ -142,6 +167,7 @@ class Spec(msgspec.Struct, frozen=True):
         return replace(
             self,
             source=replace(self.source, name=""),
+            model=self.model and replace(self.model, backbone=""),  # its revision tells it from others
             outer=self.outer if seed else replace(self.outer, seed=0),
             pretraining=self.pretraining and self.pretraining.identity(seed=seed),
             pretrained="",
@@ -209,9 +235,16 @@ def with_defaults(method: type[Method], source: Source, contents: Contents, choi
     """The method's defaults for this kind of data, with the `choices` in their place."""
     own, nested = split_nested(choices)
     _require_known(method, own, nested)
-    if contents.kind not in method.defaults:
-        raise InputError(f"{method.name} does not do {contents.kind}, which is what {source.name} needs.")
-    flat = defaults(method, contents.kind) | own | _as_flat(source) | _as_flat(contents)
+    kind = "features" if own.get("backbone") else contents.kind
+    if kind not in method.defaults:
+        raise InputError(f"{method.name} does not do {kind}, which is what {source.name} needs.")
+    flat = (
+        defaults(method, kind)
+        | (_over_backbone(own) if own.get("backbone") else {})
+        | own
+        | _as_flat(source)
+        | _as_flat(contents)
+    )
     return from_flat({**flat, "method": method.name})
 
 
@@ -274,6 +307,11 @@ def _from_format_1(old: Mapping[str, Any]) -> Flat:
     if missing := sorted(flat.keys() - old.keys() - OPTIONAL_IN_FORMAT_1):
         raise KeyError(missing[0])
     return flat | {"inputs": inputs, "fingerprint": fingerprint, "classes": old.get("ids", 0)}
+
+
+def _over_backbone(choices: Mapping[str, Any]) -> Flat:
+    flat = OVER_BACKBONE[_parsed(Architecture, choices).tune]
+    return flat | {"decay_steps": flat["steps"], "validate_every": flat["steps"] // 4, "validation_episodes": 200}
 
 
 class _Named(msgspec.Struct):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from msgspec.structs import replace
 
-from metajax.core import storage
+from metajax.core import adapters, storage
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.learner import Learner
 from metajax.core.metrics import MSE
@@ -135,10 +135,16 @@ def restored(spec: Spec, arrays: dict[str, Any], source: Path, step: int = 0) ->
     learner, count = spec.learner(), spec.episodes.ways
 
     def untrained() -> Tree:
-        x = jnp.zeros((count, *spec.contents.inputs.shape), int if spec.contents.kind == "text" else float)
+        x = jnp.asarray(spec.examples(count))
         batch = Batch(x, jnp.zeros((count, 1))) if spec.regression else Batch(x, jnp.arange(count), ways=count)
         params = learner.init(jax.random.key(0), Episode(batch, batch))
         return {"params": params, "state": learner.init_state and learner.init_state(params, Episode(batch, batch))}
 
-    stored = jax.device_put(storage.from_arrays(arrays, jax.eval_shape(untrained), source))
+    stored = whole(spec, arrays, jax.eval_shape(untrained), source)
     return Trained(learner, stored["params"], stored["state"], spec, step)
+
+
+def whole(spec: Spec, arrays: dict[str, Any], template: Tree, source: Path) -> Tree:
+    """A stored tree, with the weights of the run's backbone back in their places."""
+    tree = storage.from_arrays(arrays, template, source)
+    return jax.device_put(adapters.with_pretrained(tree, spec.backbone.weights) if spec.backbone else tree)

@@ -19,11 +19,13 @@ from metajax.apps.classifier.predictions import Predictions
 from metajax.apps.classifier.report import Report
 from metajax.apps.classifier.run_head import RunHead
 from metajax.apps.classifier.support import unit
+from metajax.apps.classifier.texts import Texts
 from metajax.core.errors import InputError
 from metajax.core.tabulate import counted
 from metajax.data.inputs.columns import Columns
 
 NUMBERS_AT_ONCE = 2**20  # inputs or probabilities
+Reader = Pictures | Rows | Texts
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,7 @@ class Classifier:
     """What `fit` and `load_classifier` return. No prediction depends on the other inputs."""
 
     names: tuple[str, ...]
-    reader: Pictures | Rows
+    reader: Reader
     head: LinearHead | RunHead
     held_out: HeldOut
     scores: dict[str, dict[str, float]]  # accuracies, by how they were estimated
@@ -41,13 +43,18 @@ class Classifier:
     examples: Examples | None  # at hand after fitting, or if the file keeps them
     keeps_examples: bool  # whether its file, or its pickle, has them
     digest: str  # of the examples
+    described: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's descriptions, by class
 
     @property
     def is_regression(self) -> bool:
         return isinstance(self.head, RunHead) and self.head.run.spec.regression
 
+    @property
+    def takes_texts(self) -> bool:
+        return isinstance(self.reader, Texts)
+
     def predict(self, inputs: Input, *, reject: bool | float = False, coverage: float | None = None) -> Predictions:
-        """One prediction for each picture or row.
+        """One prediction for each picture, text or row.
 
         Args:
             reject: give an unfamiliar input the label None. A number is the share of the known classes' examples
@@ -77,7 +84,7 @@ class Classifier:
 
     def blocks(self, encoded: Encoded) -> Iterator[slice]:
         """As many inputs at a time as take little memory."""
-        width = self.reader.inputs(encoded.x[:1]).size
+        width = encoded.x[0].size if self.takes_texts else self.reader.inputs(encoded.x[:1]).size
         step = max(1, NUMBERS_AT_ONCE // max(len(self.names), width, 64))
         return (slice(first, first + step) for first in range(0, len(encoded.x), step))
 
@@ -140,7 +147,7 @@ class Classifier:
             return self.calibration.threshold
         raise InputError(
             "This classifier has no threshold for none of these at that rate. That takes a class with two different "
-            "examples, and no run. With one picture of each class, a backbone's validation classes give one for 0.05."
+            "examples, and no run. With one example of each class, a backbone's validation classes give one for 0.05."
         )
 
     def _least_probability(self, coverage: float | None) -> float | None:

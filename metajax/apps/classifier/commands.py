@@ -7,15 +7,21 @@ import click
 
 import metajax as mj
 from metajax.apps.options import COLUMNS, GROUP, LABEL, SHARE, SHEET, running
+from metajax.core.errors import InputError
 from metajax.core.tabulate import counted, printable
 
 MOVED = click.option("--backbone", type=Path, metavar="FOLDER", help="Where the classifier's backbone has moved to.")
 
 
 @click.command()
-@click.argument("support", type=Path)
+@click.argument("support", type=Path, required=False)
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The classifier, as one safetensors file.")
-@click.option("--backbone", metavar="NAME", help="On Hugging Face, or a folder.  [default: facebook/dinov2-small]")
+@click.option(
+    "--backbone", metavar="NAME", help="On Hugging Face, or a folder.  [default: DINOv2, or for texts MiniLM]"
+)
+@click.option("--class", "named", multiple=True, metavar="NAME[=WORDS]", help="A class, and a description of it.")
+@click.option("--classes", type=Path, metavar="TABLE", help="The same, in the columns label and description.")
+@click.option("--fine-tune", is_flag=True, help="First train adapters in the backbone, which takes minutes.")
 @click.option("--run", type=Path, help="Adapt a trained run, in place of a backbone.")
 @click.option("--validation", type=Path, help="Other classes to calibrate on, if each has one picture.")
 @COLUMNS
@@ -23,13 +29,18 @@ MOVED = click.option("--backbone", type=Path, metavar="FOLDER", help="Where the 
 @click.option(
     "--priors",
     type=click.Choice(["observed", "equal"]),
-    help="How common the classes are.  [default: observed for a table, equal for pictures]",
+    help="How common the classes are.  [default: observed for tables and texts, equal for pictures]",
 )
 @click.option("--keep-examples", is_flag=True, help="Put the examples in the file, so that more can be added.")
 @click.option("--add-to", type=Path, metavar="FILE", help="A classifier that has kept its examples.")
 @click.option("--with-backbone", is_flag=True, help="Put the backbone in the file, for a machine with no network.")
-def fit(support: Path, out: Path, add_to: Path | None, with_backbone: bool, **choices: Any) -> None:
-    """Make a classifier from labelled pictures, or from a table."""
+def fit(
+    support: Path | None, out: Path, named: tuple[str, ...], add_to: Path | None, with_backbone: bool, **choices: Any
+) -> None:
+    """Make a classifier from labelled pictures or texts, from a table, or from the names of classes alone."""
+    if named and choices["classes"]:
+        raise click.UsageError("Give the classes either with --class or with --classes.")
+    choices["classes"] = choices["classes"] or dict(each.partition("=")[::2] for each in named)
     with running():
         from metajax.apps.classifier.files import require_replaceable
         from metajax.apps.classifier.report import shown
@@ -39,9 +50,9 @@ def fit(support: Path, out: Path, add_to: Path | None, with_backbone: bool, **ch
         earlier = mj.load_classifier(add_to, choices.pop("backbone")) if add_to else None
         classifier = mj.fit(support, columns=mj.data.Columns.parsed(**roles), add_to=earlier, **choices)
         classifier.save(out, with_backbone=with_backbone)
-    assert classifier.examples
+    count = len(classifier.examples.y) if classifier.examples else 0
     kind = ("task", "tasks") if classifier.is_regression else ("class", "classes")
-    sizes = f"{counted(len(classifier.names), *kind)}, {counted(len(classifier.examples.y), 'example')}"
+    sizes = f"{counted(len(classifier.names), *kind)}, {counted(count, 'example')}"
     click.echo(f"{printable(str(out))}: {sizes}")
     for name, score in classifier.scores.items():
         click.echo(f"{name} accuracy {shown(score)}")
@@ -49,7 +60,8 @@ def fit(support: Path, out: Path, add_to: Path | None, with_backbone: bool, **ch
 
 @click.command()
 @click.argument("file", type=Path)
-@click.argument("inputs", nargs=-1, required=True, type=Path)
+@click.argument("inputs", nargs=-1, type=Path)
+@click.option("--string", "strings", multiple=True, metavar="TEXT", help="A text to classify.")
 @click.option("--json", "form", flag_value="json", help="Print one JSON object a line.")
 @click.option("--csv", "form", flag_value="csv", help="Print a table, with a column for each class.")
 @click.option("--reject", is_flag=True, help='Answer "none of these" to an unfamiliar input.')
@@ -61,6 +73,7 @@ def fit(support: Path, out: Path, add_to: Path | None, with_backbone: bool, **ch
 def predict(
     file: Path,
     inputs: tuple[Path, ...],
+    strings: tuple[str, ...],
     form: str | None,
     reject: bool,
     reject_rate: float | None,
@@ -69,14 +82,18 @@ def predict(
     sheet: str | None,
     backbone: Path | None,
 ) -> None:
-    """Classify pictures, folders of them, or the rows of tables, with a FILE that fit wrote."""
+    """Classify pictures, .txt files, folders of them, or the rows of tables, with a FILE that fit wrote."""
+    if not (inputs or strings):
+        raise click.UsageError("Give files or folders to classify, or a text with --string.")
     with running():
         from metajax.apps.classifier import output
 
         if picture:
             output.require_sheet_path(picture)
         classifier = mj.load_classifier(file, backbone)
-        encoded = classifier.encode(inputs, sheet or "", thumbnails=bool(picture))
+        if strings and not classifier.takes_texts:
+            raise InputError(f"{file} does not classify texts, so it takes no --string.")
+        encoded = classifier.encode([*inputs, *strings], sheet or "", thumbnails=bool(picture))
         for rows in classifier.blocks(encoded):
             predictions = classifier.predict_encoded(encoded.part(rows), reject_rate or reject, coverage)
             click.echo(output.as_text(predictions, form, header=rows.start == 0))

@@ -19,6 +19,7 @@ from metajax.apps.classifier.held_out import HeldOut
 from metajax.apps.classifier.inputs import Pictures, Rows
 from metajax.apps.classifier.linear_head import LinearHead
 from metajax.apps.classifier.run_head import RunHead
+from metajax.apps.classifier.texts import Texts
 from metajax.core import storage
 from metajax.core.cache_folder import cache_folder, trim
 from metajax.core.errors import InputError
@@ -38,7 +39,7 @@ Fields = dict[str, Any]  # of a `Classifier`
 def save(classifier: "Classifier", path: Path, with_backbone: bool) -> None:
     require_replaceable(path)
     arrays, details = stored(classifier, with_backbone)
-    if (backbone := details.get("pictures", {}).get("backbone")) and Path(backbone["name"]).is_absolute():
+    if (backbone := details.get("backbone")) and Path(backbone["name"]).is_absolute():
         with suppress(ValueError):  # on another drive
             backbone["beside"] = os.path.relpath(backbone["name"], path.resolve().parent)
     storage.save(path, arrays, **details)
@@ -55,8 +56,8 @@ def load(path: Path, moved: str | PathLike[str] | None) -> Fields:
         raise InputError(f"{path} is not a classifier. `metajax fit` makes one.")
     fields = from_format_1(arrays, details, path) if details["format"] == 1 else restored(arrays, details, path)
     if moved is not None:
-        if not (isinstance(reader := fields["reader"], Pictures) and reader.backbone):
-            raise InputError(f"{path} has no backbone.")
+        if isinstance(reader := fields["reader"], Rows) or isinstance(fields["head"], RunHead):
+            raise InputError(f"{path} has no backbone of its own.")
         fields["reader"] = replace(reader, backbone=reader.backbone._replace(name=os.fspath(moved)))
     return fields
 
@@ -66,23 +67,27 @@ def stored(classifier: "Classifier", with_backbone: bool = False) -> tuple[dict[
     tree: dict[str, Any] = {"held_out": held_out._replace(groups=None)}  # type: ignore[arg-type]
     tree["examples"] = classifier.examples if classifier.keeps_examples else None
     details: dict[str, Any] = {"classes": classifier.names, "scores": classifier.scores, "groups": held_out.groups}
-    details |= {"equal_priors": classifier.equal_priors, "digest": classifier.digest}
+    details |= {"equal_priors": classifier.equal_priors, "digest": classifier.digest, "described": classifier.described}
     details["calibration"] = classifier.calibration and classifier.calibration._asdict()
     if isinstance(head, RunHead):
         tree |= {"run": {"params": head.run.params, "state": head.run.state}, "adapted": head.adapted}
         details |= {"run": head.run.spec.flat(), "counts": head.counts}
     else:
         tree["head"] = {"weights": head.weights, "bias": head.bias, "centres": head.centres}
-        details["head"] = {"directions": head.directions, "limit": head.limit, "lead_weight": head.lead_weight}
-    if isinstance(reader, Rows):
+        details["head"] = {name: value for name, value in head._asdict().items() if name not in tree["head"]}
+    if table := reader if isinstance(reader, Rows) else reader.others if isinstance(reader, Texts) else None:
         details["rows"] = msgspec.to_builtins(
-            {"columns": reader.columns, "order": reader.order, "roles": reader.roles[:3]}
+            {"columns": table.columns, "order": table.order, "roles": table.roles[:3]}
         )
-    else:
+    if isinstance(reader, Texts):
+        details["texts"] = {"roles": reader.roles[:3], "columns": list(reader.roles.text), "embeds": reader.embeds}
+    if isinstance(reader, Pictures):
         details["pictures"] = {"display": msgspec.to_builtins(reader.display)}
-    if isinstance(reader, Pictures) and reader.backbone:
-        name, revision, packed = reader.backbone.packed() if with_backbone else reader.backbone
-        details["pictures"]["backbone"] = {"name": name, "revision": revision, "files": packed and packed.files}
+    if with_backbone and isinstance(head, RunHead) and head.run.spec.backbone:
+        raise InputError("A run finds its backbone by name, so that cannot be put in the classifier's file.")
+    if not isinstance(reader, Rows) and reader.backbone:
+        name, revision, packed, size, tree["adapters"] = reader.backbone.packed() if with_backbone else reader.backbone
+        details["backbone"] = {"name": name, "revision": revision, "files": packed and packed.files, "size": size}
         tree["backbone"] = packed and packed.arrays
     elif with_backbone:
         raise InputError("This classifier has no backbone. Its file needs no network as it is.")
@@ -99,13 +104,13 @@ def restored(arrays: dict[str, np.ndarray], details: dict[str, Any], path: Path)
     examples = storage.within(arrays, "examples")
     return {
         "names": tuple(details["classes"]),
-        "reader": _rows(details["rows"]) if "rows" in details else _pictures(details["pictures"], arrays, head, path),
+        "reader": _reader(details, arrays, head, path),
         "head": head,
         "held_out": HeldOut(**storage.within(arrays, "held_out"), groups=details["groups"]),
         "calibration": details["calibration"] and Calibration(**details["calibration"]),
         "examples": Examples(**examples) if examples else None,
         "keeps_examples": bool(examples),
-        **{name: details[name] for name in ("scores", "equal_priors", "digest")},
+        **{name: details[name] for name in ("scores", "equal_priors", "digest", "described")},
     }
 
 
@@ -127,19 +132,24 @@ def require_replaceable(path: Path) -> None:
         raise InputError(f"{path} exists and is not a classifier, so it is kept. Choose another name.")
 
 
-def _rows(stored: dict[str, Any]) -> Rows:
-    return Rows(msgspec.convert(stored["columns"], preparation.Rows), tuple(stored["order"]), Columns(*stored["roles"]))
+def _reader(details: dict[str, Any], arrays: dict[str, np.ndarray], head: Any, path: Path) -> Any:
+    backbone = _backbone(details["backbone"], arrays, path) if "backbone" in details else None
+    if pictures := details.get("pictures"):
+        pixels: Any = head.run.spec.contents.inputs if isinstance(head, RunHead) else None
+        return Pictures(msgspec.convert(pictures["display"], images.Display), backbone, pixels)
+    if rows := details.get("rows"):
+        rows = Rows(msgspec.convert(rows["columns"], preparation.Rows), tuple(rows["order"]), Columns(*rows["roles"]))
+    if backbone and (texts := details.get("texts")):
+        return Texts(backbone, Columns(*texts["roles"])._replace(text=texts["columns"]), rows, texts["embeds"])
+    return rows
 
 
-def _pictures(stored: dict[str, Any], arrays: dict[str, np.ndarray], head: Any, path: Path) -> Pictures:
-    display = msgspec.convert(stored["display"], images.Display)
-    if not (backbone := stored.get("backbone")):
-        return Pictures(display, pixels=head.run.spec.contents.inputs)
-    name, beside = backbone["name"], path.parent / backbone.get("beside", "")
-    if "beside" in backbone and not Path(name).is_dir() and beside.is_dir():  # they were moved together
+def _backbone(stored: dict[str, Any], arrays: dict[str, np.ndarray], path: Path) -> "mj.backbones.Source":
+    name, beside = stored["name"], path.parent / stored.get("beside", "")
+    if "beside" in stored and not Path(name).is_dir() and beside.is_dir():  # they were moved together
         name = str(beside.resolve())
-    packed = backbone["files"] and mj.backbones.Packed(backbone["files"], storage.within(arrays, "backbone"))
-    return Pictures(display, mj.backbones.Source(name, backbone["revision"], packed))
+    packed = stored["files"] and mj.backbones.Packed(stored["files"], storage.within(arrays, "backbone"))
+    return mj.backbones.Source(name, stored["revision"], packed, stored["size"], storage.within(arrays, "adapters"))
 
 
 def _cached(digest: str) -> Path:

@@ -2,134 +2,126 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 import metajax as mj
-from metajax.apps.classifier import inputs
-from metajax.apps.classifier.classifier import Classifier
+from metajax.apps.classifier import descriptions, inputs, over_backbone, reading
+from metajax.apps.classifier.classifier import Classifier, Reader
 from metajax.apps.classifier.examples import Examples
 from metajax.apps.classifier.heads import CALIBRATED, Calibration, calibrate
 from metajax.apps.classifier.held_out import HeldOut, accuracy_with_interval
 from metajax.apps.classifier.inputs import Input, Labelled, Pictures, Rows
 from metajax.apps.classifier.linear_head import COLUMNS, EMBEDDINGS, LinearHead, fit_head
+from metajax.apps.classifier.reading import Place
 from metajax.apps.classifier.report import Report
 from metajax.apps.classifier.run_head import RunHead
+from metajax.apps.classifier.texts import Texts
 from metajax.core.errors import InputError
 from metajax.data.classes import by_class
-from metajax.data.inputs import folders, pictures, preparation, rows, table_files, tables
+from metajax.data.inputs import folders, images, pictures, preparation, table_files
 from metajax.data.inputs.columns import Columns
 from metajax.runs.trained import Trained, open_run
 
-LARGEST_SQUARE = 4_096  # a table may have more rows than this, or more inputs, but not both
-Place = str | PathLike[str]
 log = logging.getLogger(__name__)
 
 
 class _Choices(NamedTuple):
     run: Trained | None
-    directions: bool  # whether the examples are embeddings
+    embeddings: bool  # whether a table's rows are the user's own embeddings
     equal_priors: bool
     keep_examples: bool
+    described: Mapping[str, str]
     calibration: Calibration | None = None
+    fine_tune: bool = False
 
 
 def fit(
-    support: Input,
+    support: Input = None,
     y: Any = None,
     *,
     backbone: Place | None = None,
     run: Place | Trained | None = None,
     columns: Columns | None = None,
+    classes: descriptions.Classes | None = None,
+    fine_tune: bool = False,
     validation: Place | None = None,
     embeddings: bool = False,
     priors: Literal["observed", "equal"] | None = None,
     keep_examples: bool = False,
     add_to: Classifier | None = None,
 ) -> Classifier:
-    """Fit to labelled pictures in a folder or a zip file, to a table in a file or a DataFrame, or to arrays and `y`.
+    """Fit to labelled pictures or texts in a folder or a zip file, to a table, or to a list or an array and `y`.
 
     Args:
-        y: each example's class, for an array of rows, a list of pictures, or a table without a label column.
-        backbone: a name on Hugging Face, or a folder. Pictures get DINOv2-small unless there is a `run`.
+        y: each example's class, for an array of rows, a list of pictures or texts, or a table without a label column.
+        backbone: a name on Hugging Face, or a folder. Without a `run`, pictures get DINOv2-small and texts MiniLM.
         run: a folder that `metajax train` wrote, to adapt in place of a backbone.
         columns: the roles of a table's columns.
+        classes: descriptions by class name, or a table of them. With no examples, these or a list of names are all
+            that the classifier goes by.
+        fine_tune: first train adapters in the backbone on the examples, which takes minutes.
         validation: a folder of other classes, which set the temperature and threshold if each class has one picture.
         embeddings: the rows are embeddings of your own, whose directions count and whose columns share one scale.
-        priors: whether classes are as common as among the examples, which is the default for rows, or equally
-            common, which is the default for pictures.
+        priors: whether classes are as common as among the examples, which is the default for rows and texts, or
+            equally common, which is the default for pictures.
         keep_examples: put the examples in the classifier's file, so that more can be added later.
         add_to: a classifier that has its examples, to which these are added.
     """
-    columns = columns or Columns()
+    columns, described = columns or Columns(), descriptions.given(classes)
     if priors not in (None, "observed", "equal"):
         raise InputError(f"priors must be observed or equal, not {priors!r}.")
+    if support is None:
+        if not described or y is not None or any((run, fine_tune, validation, embeddings, add_to, *columns)):
+            raise InputError("There are no examples. Without any, fit takes the classes' names and a backbone alone.")
+        return _from_names(described, backbone)
     if isinstance(support, str | PathLike) and not (support := Path(support).expanduser()).exists():
         raise InputError(f"There is no folder or file {support}.")
     if add_to:
-        if backbone or run or validation or embeddings:
+        if backbone or run or validation or embeddings or fine_tune:
             raise InputError("Examples that are added are read as the classifier's own were, with its backbone or run.")
-        return _extended(add_to, support, y, columns, priors, keep_examples)
-    table = _as_rows(support, columns)
-    if (backbone or validation) and (run or table is not None):
-        raise InputError("A backbone and its validation classes are for pictures, and take the place of a run.")
+        return _extended(add_to, support, y, columns, described, priors, keep_examples)
+    table = reading.as_rows(support, columns)
+    if (run and (backbone or validation)) or (validation and table is not None):
+        raise InputError("A backbone takes the place of a run, and its validation classes are for pictures.")
     if run and priors:
         raise InputError("A run's learner weighs the classes in its own way, so it takes no priors.")
-    if embeddings and (run or table is None):
-        raise InputError("Only rows that are fitted without a run can be embeddings.")
     trained = None if run is None else (run if isinstance(run, Trained) else open_run(run)).inductive()
     equal = priors == "equal" if priors else table is None
-    choices = _Choices(trained, embeddings or table is None, equal, keep_examples)
+    choices = _Choices(trained, embeddings, equal, keep_examples, described, fine_tune=fine_tune)
     if table is None:
         return _from_pictures(inputs.picture_items(support, y, columns), backbone, validation, choices)
-    return _fitted(*_read_rows(table, y, columns, trained), choices)
+    reader, labelled = reading.read_rows(table, y, columns, trained, backbone)
+    if isinstance(reader, Texts) and not (run or fine_tune):
+        choices = choices._replace(calibration=CALIBRATED.get(reader.network.name))
+    _require_fitting(reader, choices)
+    return _fitted(reader, labelled, choices)
 
 
-def _as_rows(support: Input, columns: Columns) -> tables.Table | np.ndarray | None:
-    """None for pictures."""
-    if isinstance(support, Path):
-        return folders.table_of_rows(support, columns)
-    if tables.is_frame(support):
-        return tables.from_frame(support)
-    first: Any = next(iter(support), None) if np.iterable(support) else None
-    if isinstance(first, str | PathLike | Image.Image) or np.ndim(first) > 1:
-        return None
-    array = inputs.as_array(support)
-    if array.ndim != 2 or array.dtype.kind not in "biuf" or not array.size or any(columns):
-        raise InputError(
-            f"An array must be rows of numbers, not {array.dtype}{list(array.shape)}, and its columns have no roles. "
-            "For anything else, pass a DataFrame."
-        )
-    return array
+def _require_fitting(reader: Reader, choices: _Choices) -> None:
+    """Refuse a choice that would have no effect on these examples."""
+    backbone = None if choices.run or isinstance(reader, Rows) else reader.network
+    if choices.embeddings and (choices.run or not isinstance(reader, Rows)):
+        raise InputError("Only rows that are fitted without a run can be embeddings.")
+    if choices.fine_tune and not backbone:
+        raise InputError("Fine-tuning is for the backbone of pictures or texts, and takes the place of a run.")
+    if choices.described and not (backbone and backbone.knows_names):
+        raise InputError("Descriptions are for texts, or for pictures with a backbone such as SigLIP, and for no run.")
 
 
-def _read_rows(table: tables.Table | np.ndarray, y: Any, given: Columns, run: Trained | None) -> tuple[Rows, Labelled]:
-    scaling = run.spec.contents.inputs if run and isinstance(run.spec.contents.inputs, preparation.Rows) else None
-    if isinstance(table, np.ndarray):
-        if scaling or (run and run.spec.regression):
-            raise InputError("The run knows its columns by name, so give it a DataFrame or a file.")
-        order = tuple(map(str, range(table.shape[1])))
-        reader = Rows(preparation.Rows(tuple(map(preparation.Feature, order)), (), ()), order)
-        return reader, reader.labelled(table, y, given)
-    if run:
-        label, task = (name if name in table.cells else "" for name in (run.spec.source.label, run.spec.source.task))
-        given = given._replace(label=given.label or label, task=given.task or task)
-    names, regression = None if y is None else inputs.class_names(y, len(table)), bool(run and run.spec.regression)
-    if regression and y is not None:
-        raise InputError("A regression's target must be a column of the table.")
-    found = rows.labelled(table, given, scaling.features if scaling else (), names, regression, as_they_are=bool(run))
-    if found.columns.task and not regression:
-        raise InputError(
-            f"{table} has a task column, so it is a regression. Train on it, and name that run. If the column is "
-            "something else, name it in --categories or --ignore."
-        )
-    order = tuple(name for name in table.cells if name in set(found.columns.features))
-    return Rows(scaling or preparation.Rows(found.features, (), ()), order, found.columns), inputs.labelled_rows(found)
+def _from_names(described: Mapping[str, str], backbone: Place | None) -> Classifier:
+    names = tuple(sorted(described))
+    _require_classes(set(names), None)
+    network = mj.backbones.load(backbone or mj.backbones.DEFAULT_FOR_TEXT)
+    source = reading.source_of(network)
+    reader = (Texts(source) if network.takes == "texts" else Pictures(images.Display(), source)).changed(network)
+    head = over_backbone.zero_shot(reader, names, descriptions.in_words(names, described))
+    return Classifier(names, reader, head, HeldOut(), {}, True, None, None, False, "", dict(described))
 
 
 def _from_pictures(
@@ -146,16 +138,22 @@ def _from_pictures(
         if not isinstance(pixels := run.spec.contents.inputs, preparation.Pictures):
             raise InputError(f"The run was trained on {run.spec.source.name}, which is not pictures.")
         reader = Pictures(pictures.display_for(files, pixels.display), pixels=pixels)
+        if (network := run.spec.backbone) and run.spec.model and run.spec.model.tune == "frozen":
+            reader = reader.changed(network, backbone=reading.source_of(network, run.spec.source.size or None))
     else:
-        network = mj.backbones.load(backbone or mj.backbones.DEFAULT)
-        reader = Pictures(pictures.display_for(files), mj.backbones.Source(network.name, network.revision))
-        vars(reader)["network"] = network  # it is loaded already
-        choices = choices._replace(calibration=_calibration(reader, validation))
+        network = mj.backbones.require_for(mj.backbones.load(backbone or mj.backbones.DEFAULT), "pictures")
+        reader = Pictures(pictures.display_for(files), reading.source_of(network)).changed(network)
+        if choices.fine_tune and validation:
+            raise InputError("Validation classes calibrate a frozen backbone, so they do not go with fine-tuning.")
+        choices = choices._replace(calibration=None if choices.fine_tune else _calibration(reader, validation))
+        reader = reader.changed(as_crops=choices.fine_tune)
+    _require_fitting(reader, choices)
     labelled = reader.of_items(fitted)
     folders.name_contradictions(fitted, [row.tobytes() for row in labelled.encoded.x])
     classifier = _fitted(reader, labelled, choices)
     for split, held_out in sorted(parts.items()):
-        asked = reader.of_items(held_out)
+        assert isinstance(classifier.reader, Pictures)
+        asked = classifier.reader.of_items(held_out)
         if (copies := classifier.copies_in(asked.encoded)).any():
             warnings.warn(
                 f"{copies.sum()} of the {split} pictures are copies of fitted ones, and are not scored.", stacklevel=3
@@ -174,69 +172,66 @@ def _calibration(reader: Pictures, validation: Place | None) -> Calibration | No
     return calibrate(by_class(encoded.x[order], names[order]), shots=(1,))
 
 
-def _extended(old: Classifier, support: Input, y: Any, columns: Columns, priors: str | None, keep: bool) -> Classifier:
+def _extended(
+    old: Classifier, support: Input, y: Any, columns: Columns, described: dict[str, str], priors: str | None, keep: bool
+) -> Classifier:
     if not old.examples:
         raise InputError("The classifier has not kept its examples. Fit them all anew, with --keep-examples.")
     reader, head = old.reader, old.head
+    if not isinstance(reader, Rows) and reader.backbone and reader.backbone.factors:
+        raise InputError("A fine-tuned classifier takes no more examples. Fit them all anew.")
     run = head.run if isinstance(head, RunHead) else None
-    if isinstance(reader, Rows):
+    if isinstance(reader, Pictures):
+        labelled = reader.labelled(support, y, columns)
+    else:
         if isinstance(support, Path) and table_files.is_table(support):
             support = table_files.read(support, columns.sheet)
         reader = reader if run else reader.with_levels_of(support)
-        labelled = reader.labelled(support, y, columns, old.is_regression)
-    else:
-        labelled = reader.labelled(support, y, columns)
+        labelled = reader.labelled(support, y, columns, regression=old.is_regression)
     equal = priors == "equal" if priors else old.equal_priors
-    directions = isinstance(head, LinearHead) and head.directions
-    return _fitted(reader, labelled, _Choices(run, directions, equal, keep or old.keeps_examples, old.calibration), old)
+    embeddings = isinstance(reader, Rows) and isinstance(head, LinearHead) and head.directions
+    choices = _Choices(run, embeddings, equal, keep or old.keeps_examples, old.described | described, old.calibration)
+    _require_fitting(reader, choices)
+    return _fitted(reader, labelled, choices, old)
 
 
-def _fitted(
-    reader: Pictures | Rows, labelled: Labelled, choices: _Choices, old: Classifier | None = None
-) -> Classifier:
-    run, directions, equal_priors, keep_examples, calibration = choices
+def _fitted(reader: Reader, labelled: Labelled, choices: _Choices, old: Classifier | None = None) -> Classifier:
+    run, embeddings, equal_priors, keep_examples, described, calibration, fine_tune = choices
     names, examples = Examples.of(labelled, old.examples, old.names) if old else Examples.of(labelled)
-    y, targets = examples.y, examples.targets
-    if isinstance(reader, Rows):
-        reader = replace(reader, columns=_scaling(reader.columns, examples, choices))
-    x = reader.inputs(examples.x if targets is None else np.hstack([examples.x, targets]))
+    reader, y = _scaled(reader, examples.x, choices), examples.y
     head: LinearHead | RunHead
-    if run and targets is not None:
+    if run and examples.targets is not None:
+        x = reader.inputs(np.hstack([examples.x, examples.targets]))
         head, held_out = RunHead.of(run, x[:, :-1], y, x[:, -1:]), HeldOut()
     else:
         _require_classes(set(names), run)
         groups = examples.left_out_together(isinstance(reader, Rows))
         if run:
-            head = RunHead.of(run, x, y, None)
+            head = RunHead.of(run, x := reader.inputs(examples.x), y, None)
             held_out = head.held_out(x, y, groups)
+        elif isinstance(reader, Rows):
+            geometry = EMBEDDINGS if embeddings else COLUMNS
+            head, held_out = fit_head(reader.inputs(examples.x), y, groups, geometry, equal_priors)
         else:
-            temperature = calibration.temperature if calibration else 0
-            head, held_out = fit_head(x, y, groups, EMBEDDINGS if directions else COLUMNS, equal_priors, temperature)
+            words, temperature = descriptions.in_words(names, described), calibration.temperature if calibration else 0
+            problem = over_backbone.Problem(examples.x, y, groups, words, equal_priors, temperature)
+            reader, head, held_out = (over_backbone.fine_tuned if fine_tune else over_backbone.frozen)(reader, problem)
+            if isinstance(reader, Pictures) and reader.as_crops:
+                examples, reader = examples._replace(x=reader.inputs(examples.x)), reader.changed(as_crops=False)
+        if not run:
             _say_priors(np.bincount(y), equal_priors)
-    scores = {"leave-one-out": accuracy_with_interval(held_out.right, held_out.groups)} if held_out.groups else {}
-    return Classifier(
-        names, reader, head, held_out, scores, equal_priors, calibration, examples, keep_examples, examples.digest()
-    )
+    estimate = "held-out" if fine_tune else "leave-one-out"
+    scores = {estimate: accuracy_with_interval(held_out.right, held_out.groups)} if held_out.groups else {}
+    kept = examples, keep_examples, examples.digest()
+    return Classifier(names, reader, head, held_out, scores, equal_priors, calibration, *kept, dict(described))
 
 
-def _scaling(known: preparation.Rows, examples: Examples, choices: _Choices) -> preparation.Rows:
-    """A run's own, none for embeddings or for a run that has none, and otherwise that of the examples."""
-    run, width = choices.run, len(known.features)
-    if run and known.mean:
-        return known
-    if run or choices.directions:
-        if np.isnan(examples.x).any() or any(feature.levels for feature in known.features):
-            raise InputError("These rows are used as they are, so they can have no category and no missing value.")
-        if run and run.spec.contents.inputs.shape != (width,):
-            raise InputError(
-                f"The run takes examples of shape {list(run.spec.contents.inputs.shape)}, not {width} columns."
-            )
-        width += examples.targets is not None
-        return preparation.Rows(known.features, (0.0,) * width, (1.0,) * width)
-    scaling = preparation.Rows.of(known.features, examples.x)
-    if min(len(examples.y), *scaling.shape) > LARGEST_SQUARE:
-        raise InputError(f"Over {LARGEST_SQUARE} rows of over {LARGEST_SQUARE} features take a trained run.")
-    return scaling
+def _scaled(reader: Reader, x: np.ndarray, choices: _Choices) -> Reader:
+    if isinstance(reader, Rows):
+        return replace(reader, columns=reading.scaling_for(reader.columns, x, choices.run, choices.embeddings))
+    if isinstance(reader, Texts) and reader.others:
+        return reader.changed(others=_scaled(reader.others, reader.parts(x)[1], choices))
+    return reader
 
 
 def _say_priors(counts: np.ndarray, equal: bool) -> None:

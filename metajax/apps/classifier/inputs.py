@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -39,21 +39,33 @@ class Labelled(NamedTuple):
     targets: np.ndarray | None = None  # of a regression, in its own unit
 
 
+class OverBackbone:
+    """A reader that loads its backbone when it is first needed."""
+
+    backbone: Any
+
+    @cached_property
+    def network(self) -> "mj.backbones.Backbone":
+        return self.backbone.load()
+
+    def changed(self, network: "mj.backbones.Backbone | None" = None, **fields: Any) -> Self:
+        """With other fields, and this network or the one that is given."""
+        new = replace(self, **fields)  # type: ignore[type-var]
+        vars(new)["network"] = network or self.network
+        return new
+
+
 @dataclass(frozen=True, eq=False)
-class Pictures:
-    """A backbone's embeddings, or else pixels as a run's preparation makes them."""
+class Pictures(OverBackbone):
+    """A backbone's embeddings, pixels as a run's preparation makes them, or the embeddings of those."""
 
     display: images.Display
     backbone: "mj.backbones.Source | None" = None
     pixels: preparation.Pictures | None = None
-
-    @cached_property
-    def network(self) -> "mj.backbones.Backbone":
-        assert self.backbone
-        return self.backbone.load()
+    as_crops: bool = False  # whether they are encoded only as far as the backbone's input, for fine-tuning
 
     def inputs(self, x: np.ndarray) -> np.ndarray:
-        return x
+        return self.network.embed_prepared(x) if self.as_crops else x
 
     def encode(self, inputs: Input, sheet: str = "", thumbnails: bool = True) -> Encoded:
         """Files, folders, zip files, Pillow images and `uint8` arrays."""
@@ -80,7 +92,10 @@ class Pictures:
                     small.append(np.asarray(ImageOps.fit(colour, (THUMBNAIL, THUMBNAIL))))
                 yield picture
 
-        x = self.network.embed_prepared(prepared()) if self.backbone else as_inputs(np.stack(list(prepared())))
+        if self.backbone and not self.as_crops:
+            x = (self.network.embed if self.pixels else self.network.embed_prepared)(prepared())
+        else:
+            x = np.stack(list(prepared())) if self.as_crops else as_inputs(np.stack(list(prepared())))
         names = [pictures.name_of(item, i) for i, item in enumerate(items)]
         return Encoded(names, np.asarray(x), np.stack(small) if thumbnails else None)
 
@@ -124,11 +139,8 @@ class Rows:
             encoded = self._encoded(source, "")
             return Labelled(encoded, class_names(y, len(encoded.x)))
         table = as_table(source, columns.sheet)
-        label, task, group = (
-            new or (old if old in table.cells else "") for new, old in zip(columns[:3], self.roles[:3], strict=True)
-        )
         names = None if y is None else class_names(y, len(table))
-        roles = Columns(label, task, group, columns.ignore)
+        roles = roles_in(table, columns, self.roles)
         return labelled_rows(rows.labelled(table, roles, self.columns.features, names, regression))
 
     def with_levels_of(self, source: Input) -> "Rows":
@@ -163,6 +175,12 @@ class Rows:
                 return names, array
         wanted = some_of([*self.order, *filter(None, [self.roles.task])], 30)
         raise InputError(f"Expected a table, or rows with the columns {wanted}, not an array of shape {array.shape}.")
+
+
+def roles_in(table: tables.Table, given: Columns, fitted: Columns) -> Columns:
+    """The label, task and group that are given, or else those of the table that was fitted, if this one has them."""
+    label, task, group = (new or old * (old in table.cells) for new, old in zip(given[:3], fitted[:3], strict=True))
+    return Columns(label, task, group, given.ignore)
 
 
 def is_table_like(source: Input) -> bool:

@@ -2,11 +2,13 @@
 
 Its logits blend those of a discriminant, a logistic regression and, over embeddings, the cosine to each class's mean.
 Every penalty, blend and temperature is weighted by a prior, and by how likely it makes the left-out examples. So a
-few examples move the choice a little, and many decide it.
+few examples move the choice a little, and many decide it. Captions, and a table's columns beside a text, have
+heads of their own, whose logits are added in shares that are chosen in the same way.
 """
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +17,16 @@ from threadpoolctl import ThreadpoolController
 
 from metajax.apps.classifier.discriminant import discriminants
 from metajax.apps.classifier.held_out import HeldOut
-from metajax.apps.classifier.logistic import is_affordable, logistic
+from metajax.apps.classifier.logistic import can_be_refitted, is_affordable, logistic
 from metajax.apps.classifier.support import MOST_ASKED, Linear, Support, folds_of, unit
+from metajax.apps.classifier.words import Words
 
 SHRINKAGES = np.geomspace(0.001, 100, 11)  # penalties, as multiples of the examples' mean scatter along an axis
 SHRINKAGE_SPREAD = 2  # the standard deviation of its logarithm
 # Of a margin's logarithm, in standard deviations of its prior. The lowest are for classes that hardly differ.
 STEPS = np.array([-12, -9, -7, -5.5, *np.linspace(-4, 4, 17)])
+SHARES = np.array([0.01, 0.25, 0.5, 0.75, 1])  # of the logits of each of two heads, all as likely
+BESIDE_CAPTIONS = 0.25  # the share of the pictures' own head, if none can be left out to choose it
 PARTS = 4  # that a blend is made of
 FEWEST_FOR_THREADS = 10**6  # numbers. On fewer, NumPy's and SciPy's threads only wait for each other
 MOST_LOGITS = 100_000  # of left-out examples, for each candidate
@@ -53,30 +58,47 @@ class LinearHead(NamedTuple):
     directions: bool
     limit: float | None
     lead_weight: float = 0  # in the familiarity, of how far the likeliest class leads
+    columns: int = 0  # the last inputs, which are a table's columns beside an embedding
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's probabilities, and its familiarity."""
-        x = _prepared(x, self.directions, self.limit)
-        logits = x @ self.weights + self.bias
+        x, columns = _prepared(x, self.directions, self.limit, self.columns)
+        logits = np.hstack([x, columns]) @ self.weights + self.bias if self.columns else x @ self.weights + self.bias
         likeness = _likeness(x, self.centres, self.directions)
         return softmax(logits, 1), likeness + self.lead_weight * _top_above_mean(logits)
 
 
 def fit_head(
-    x: np.ndarray, y: np.ndarray, groups: np.ndarray, geometry: Geometry, equal_priors: bool, temperature: float = 0
+    x: np.ndarray,
+    y: np.ndarray,
+    groups: np.ndarray,
+    geometry: Geometry,
+    equal_priors: bool,
+    temperature: float = 0,
+    words: Words | None = None,
+    columns: int = 0,
 ) -> tuple[LinearHead, HeldOut]:
-    """If no example can be left out, it is as confident as a cosine head of that `temperature`."""
-    x, counts = _prepared(x, geometry.directions, geometry.limit), np.bincount(y)
-    support = Support(x, y, folds_of(y, groups, int(np.clip(MOST_LOGITS / len(counts), 200, MOST_ASKED))))
-    centres, margin = support.centres(), geometry.margin
-    if geometry.directions:  # classes that point the same way are told apart less surely
-        margin *= np.sqrt(2 * unit(centres).var(0, ddof=1).sum())
-    margins = margin * np.exp(geometry.margin_spread * STEPS)
-    if temperature and not support.folds:
-        margins[:] = _leads(_cosine(support), centres)[0] / temperature
-    judge = _Judge(support, (counts.mean() / counts if equal_priors else np.ones(len(counts)))[y], margins)
+    """If no example can be left out, it is as confident as a cosine head of that `temperature`.
+
+    Args:
+        words: the classes' names, if they are known to be telling.
+        columns: how many of the last inputs are a table's columns beside an embedding.
+    """
+    x, beside = _prepared(x, geometry.directions, geometry.limit, columns)
+    folds = folds_of(y, groups, int(np.clip(MOST_LOGITS / (y.max() + 1), 200, MOST_ASKED)))
+    own = Support(x, y, folds)
+    support = words.joined(own) if words and words.are_examples else own
+    judge, centres = _judge(support, geometry, equal_priors, temperature), support.centres()
     with _thread_pools().limit(limits=1 if x.size < FEWEST_FOR_THREADS else None):
         blend = _blended(judge, geometry)
+        if words and not words.are_examples and (captions := words.head(own)):
+            first, second = judge.shares_of(blend, captions) if folds else (BESIDE_CAPTIONS, 1)
+            blend = Linear(*(first * a + second * b for a, b in zip(blend, captions, strict=True)))
+        if columns:
+            table = _blended(_judge(Support(beside, y, folds), COLUMNS, equal_priors, 0), COLUMNS)
+            first, second = judge.shares_of(blend, table)
+            weights = np.concatenate([first * blend.weights, second * table.weights], 1)
+            blend = Linear(weights, *(first * a + second * b for a, b in zip(blend[1:], table[1:], strict=True)))
     bias, logits = blend.bias[0] + judge.log_priors, blend.held_out[0] + judge.log_priors
     lead_weight = 0.0
     if geometry.directions and support.folds:  # so that the logits count as much as the cosines
@@ -86,7 +108,7 @@ def fit_head(
     ]
     familiarity = np.concatenate([[], *likeness]) + lead_weight * _top_above_mean(logits)
     probabilities = softmax(np.where(support.present(), logits, -np.inf), 1)
-    head = LinearHead(blend.weights[0], bias, centres, geometry.directions, geometry.limit, lead_weight)
+    head = LinearHead(blend.weights[0], bias, centres, geometry.directions, geometry.limit, lead_weight, columns)
     return head, HeldOut.of(probabilities, y[support.asked], len(support.folds), familiarity)
 
 
@@ -101,16 +123,34 @@ class _Judge(NamedTuple):
 
     def mean_of(self, heads: Linear, belief: np.ndarray, scales: np.ndarray) -> Linear:
         """The posterior mean of heads with a margin of 1 and the log prior `belief`, each times the margin's scale."""
-        asked, priors = self.support.asked, np.where(self.support.present(), self.log_priors, -np.inf)
-        own = np.arange(len(asked)), self.support.y[asked]
-        evidence = self.importance[asked] * np.stack(
-            [log_softmax(self.margins[:, None, None] * logits + priors, -1)[:, *own] for logits in heads.held_out]
-        )
+        evidence = self._evidence(self.margins[:, None, None] * logits for logits in heads.held_out)
         posterior = belief[:, None] - STEPS**2 / 2 + evidence.sum(-1)
         shares = softmax(posterior) @ scales
         blind = scales @ softmax(posterior[..., None] - evidence, (0, 1))  # an example has no say in its own judge
         held_out = (blind[..., None] * heads.held_out).sum(0, keepdims=True)
         return Linear(np.tensordot(shares, heads.weights, 1)[None], (shares @ heads.bias)[None], held_out)
+
+    def shares_of(self, first: Linear, second: Linear) -> tuple[float, float]:
+        """The posterior mean of each one's share in their sum."""
+        sums = (share * first.held_out + SHARES[:, None, None] * second.held_out for share in SHARES)
+        posterior = softmax(self._evidence(sums).sum(-1))
+        return posterior.sum(1) @ SHARES, posterior.sum(0) @ SHARES
+
+    def _evidence(self, candidates: Iterable[np.ndarray]) -> np.ndarray:
+        """The weighted log likelihood of each left-out example, under each of several stacks of logits."""
+        asked, priors = self.support.asked, np.where(self.support.present(), self.log_priors, -np.inf)
+        own = np.arange(len(asked)), self.support.y[asked]
+        return self.importance[asked] * np.stack([log_softmax(logits + priors, -1)[:, *own] for logits in candidates])
+
+
+def _judge(support: Support, geometry: Geometry, equal_priors: bool, temperature: float) -> _Judge:
+    centres, counts, margin = support.centres(), support.counts, geometry.margin
+    if geometry.directions:  # classes that point the same way are told apart less surely
+        margin *= np.sqrt(2 * unit(centres).var(0, ddof=1).sum())
+    margins = margin * np.exp(geometry.margin_spread * STEPS)
+    if temperature and not support.folds:
+        margins[:] = _leads(_cosine(support), centres)[0] / temperature
+    return _Judge(support, (counts.mean() / counts if equal_priors else np.ones(len(counts)))[support.y], margins)
 
 
 def _blended(judge: _Judge, geometry: Geometry) -> Linear:
@@ -134,7 +174,7 @@ def _blended(judge: _Judge, geometry: Geometry) -> Linear:
     shrunk = with_margin_of_1(in_own_axes(discriminants(spanned, scatter * SHRINKAGES)))
     parts = [judge.mean_of(shrunk, belief, np.ones(len(STEPS)))]
     parts += [with_margin_of_1(_cosine(support))] if geometry.directions else []
-    if has_logistic := is_affordable(spanned):
+    if has_logistic := is_affordable(spanned) or (geometry.directions and can_be_refitted(spanned)):
         variance = support.x.var(0).sum() if geometry.directions else support.x.var(0).mean()
         heads = in_own_axes(logistic(spanned, geometry.penalty * variance or 1, judge.importance))
         heads = heads._replace(bias=heads.bias - judge.log_priors, held_out=heads.held_out - judge.log_priors)
@@ -158,12 +198,17 @@ def _cosine(support: Support) -> Linear:
 def _leads(heads: Linear, centres: np.ndarray) -> np.ndarray:
     """For each head, the mean of the logits by which a class leads the others at its own centre."""
     spread = (centres - centres.mean(0)).T
-    return ((heads.weights * spread).sum((1, 2)) / (len(centres) - 1)).clip(1e-6)
+    return ((heads.weights[:, : len(spread)] * spread).sum((1, 2)) / (len(centres) - 1)).clip(1e-6)
 
 
-def _prepared(x: np.ndarray, directions: bool, limit: float | None) -> np.ndarray:
-    x = np.asarray(x, np.float64)
-    return unit(x) if directions else x.clip(-limit, limit) if limit else x
+def _prepared(x: np.ndarray, directions: bool, limit: float | None, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs, and apart from them those last `columns`."""
+    x, beside = np.split(np.asarray(x, np.float64), [x.shape[1] - columns], 1)
+    return unit(x) if directions else _clipped(x, limit), _clipped(beside, COLUMNS.limit)
+
+
+def _clipped(x: np.ndarray, limit: float | None) -> np.ndarray:
+    return x.clip(-limit, limit) if limit else x
 
 
 def _top_above_mean(logits: np.ndarray) -> np.ndarray:

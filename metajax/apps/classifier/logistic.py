@@ -1,7 +1,8 @@
 """Logistic regression, with each group left out by one Newton step (Rahnama Rad and Maleki 2020).
 
 Let H be the Hessian of the whole objective, and A = X H⁻¹ Xᵀ over a group's rows, whose own loss has the gradient g
-and the curvature W in their logits. Without the group, those logits move by A (I − W A)⁻¹ g.
+and the curvature W in their logits. Without the group, those logits move by A (I − W A)⁻¹ g. Where H is too large, the
+groups are left out a fifth at a time, and the regression is fitted again.
 """
 
 import numpy as np
@@ -9,9 +10,11 @@ import scipy.linalg
 import scipy.optimize
 from scipy.special import log_softmax, softmax
 
-from metajax.apps.classifier.support import Linear, Support
+from metajax.apps.classifier.support import Linear, Support, dealt
 
 MOST_UNKNOWNS = 1_024  # weights, or logits of one group
+MOST_PRODUCTS = 10**9  # of rows, inputs and classes, for fitting again
+REFITS = 5
 BIAS_PENALTY = 1e-3
 
 
@@ -20,21 +23,18 @@ def is_affordable(support: Support) -> bool:
     return max(support.x.shape[1] + 1, largest) * len(support.counts) <= MOST_UNKNOWNS
 
 
+def can_be_refitted(support: Support) -> bool:
+    return support.x.size * len(support.counts) <= MOST_PRODUCTS
+
+
 def logistic(support: Support, penalty: float, importance: np.ndarray) -> Linear:
     """The minimum of Σ importanceᵢ · cross-entropyᵢ + ½ penalty ‖weights‖²."""
     x, ways = np.column_stack([support.x, np.ones(len(support.x))]), len(support.counts)
     labels, width = np.eye(ways)[support.y], x.shape[1]
     penalties = np.append(np.full(width - 1, penalty), BIAS_PENALTY)
-    step = (importance @ np.square(x) / ways + penalties)[:, None] ** -0.5  # evens out the curvature
-
-    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = step * flat.reshape(width, ways)
-        log_p, shrinking = log_softmax(x @ weights, 1), penalties[:, None] * weights
-        gradient = x.T @ (importance[:, None] * (np.exp(log_p) - labels)) + shrinking
-        return np.vdot(weights, shrinking) / 2 - importance @ (labels * log_p).sum(1), (step * gradient).ravel()
-
-    found = scipy.optimize.minimize(objective, np.zeros(width * ways), method="L-BFGS-B", jac=True, tol=1e-10)
-    weights = step * found.x.reshape(width, ways)
+    if not is_affordable(support):
+        return _refitted(support, x, labels, penalties, importance)
+    weights = _minimum(x, labels, penalties, importance, 1e-10)
     logits = x @ weights
     p = softmax(logits, 1)
     root = scipy.linalg.cholesky(_hessian(x, p, importance) + np.diag(np.tile(penalties, ways)), check_finite=False)
@@ -50,6 +50,34 @@ def logistic(support: Support, penalty: float, importance: np.ndarray) -> Linear
         moved = leverage @ np.linalg.solve(np.eye(own.size) - (curvature @ leverage).reshape(own.size, -1), gradient)
         held_out.append((logits[rows] + moved)[np.searchsorted(rows, asked)])
     return Linear(weights[None, :-1], weights[None, -1], np.concatenate(held_out)[None])
+
+
+def _minimum(
+    x: np.ndarray, labels: np.ndarray, penalties: np.ndarray, importance: np.ndarray, tolerance: float
+) -> np.ndarray:
+    shape = x.shape[1], labels.shape[1]
+    step = (importance @ np.square(x) / shape[1] + penalties)[:, None] ** -0.5  # evens out the curvature
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = step * flat.reshape(shape)
+        log_p, shrinking = log_softmax(x @ weights, 1), penalties[:, None] * weights
+        gradient = x.T @ (importance[:, None] * (np.exp(log_p) - labels)) + shrinking
+        return np.vdot(weights, shrinking) / 2 - importance @ (labels * log_p).sum(1), (step * gradient).ravel()
+
+    first = np.zeros(shape).ravel()
+    return step * scipy.optimize.minimize(objective, first, method="L-BFGS-B", jac=True, tol=tolerance).x.reshape(shape)
+
+
+def _refitted(
+    support: Support, x: np.ndarray, labels: np.ndarray, penalties: np.ndarray, importance: np.ndarray
+) -> Linear:
+    logits = np.zeros(labels.shape)
+    for folds in filter(None, dealt(support, REFITS)):
+        rows, kept = np.concatenate([fold.rows for fold in folds]), importance.copy()
+        kept[rows] = 0
+        logits[rows] = x[rows] @ _minimum(x, labels, penalties, kept, 1e-3)
+    weights = _minimum(x, labels, penalties, importance, 1e-6)
+    return Linear(weights[None, :-1], weights[None, -1], logits[None, support.asked])
 
 
 def _hessian(x: np.ndarray, p: np.ndarray, importance: np.ndarray) -> np.ndarray:

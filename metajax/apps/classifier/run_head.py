@@ -13,10 +13,10 @@ from scipy.special import softmax
 
 from metajax.apps.classifier.held_out import HeldOut
 from metajax.apps.classifier.support import folds_of
-from metajax.core import storage
 from metajax.core.errors import DivergenceError
 from metajax.core.types import Batch, Tree
-from metajax.runs.trained import Trained
+from metajax.methods.metric.metric_based import MetricLearner
+from metajax.runs.trained import Trained, whole
 from metajax.training.evaluate import predictor
 
 CHUNK = 256  # queries per compiled call
@@ -38,10 +38,10 @@ class RunHead:
     @staticmethod
     def restored(run: Trained, counts: tuple[int, ...], arrays: dict[str, np.ndarray], source: Path) -> "RunHead":
         head, y = RunHead(run, counts, []), np.arange(len(counts), dtype=np.int32).repeat(counts)
-        x = np.zeros((len(y), *run.spec.contents.inputs.shape), np.float32)
+        x = run.spec.examples(len(y))
         supports = head._supports(x, y, np.zeros((len(y), 1), np.float32) if run.spec.regression else None)
         shapes = [jax.eval_shape(head._compiled[0], support) for support in supports]
-        head.adapted.extend(jax.device_put(storage.from_arrays(arrays, shapes, source)))
+        head.adapted.extend(whole(run.spec, arrays, shapes, source))
         return head
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, None]:
@@ -59,6 +59,10 @@ class RunHead:
 
     def held_out(self, x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> HeldOut:
         (adapt, predict), ways = self._compiled, len(self.counts)
+        learner, params, state, *_ = self.run
+        if isinstance(learner, MetricLearner) and learner.is_plain and learner.embeds_alone(params, x):
+            x = np.asarray(jax.jit(learner.embed)(params, x, state))  # once, rather than for each that is left out
+            adapt, predict = predictor(learner.head_alone(), {**params, "embedding": {}}, None)
         folds = folds_of(y, groups, MOST_LEFT_OUT)
         asked, logits = [], [np.zeros((0, ways))]
         for fold in folds:

@@ -67,6 +67,12 @@ def folds_of(y: np.ndarray, groups: np.ndarray, most: int = MOST_ASKED) -> list[
     ]
 
 
+def dealt(support: Support, count: int) -> list[list[Fold]]:
+    """The folds in `count` hands, over which each class's are spread."""
+    in_turn = sorted(support.folds, key=lambda fold: support.y[fold.asked[0]])
+    return [in_turn[hand::count] for hand in range(count)]
+
+
 def unit(x: np.ndarray) -> np.ndarray:
     return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
 

@@ -24,6 +24,8 @@ class DrawingClassifier:
         self.method, self.data, inputs = spec.method.name, spec.source.name, spec.contents.inputs
         if not isinstance(inputs, Pictures):
             raise InputError(f"The demo needs a run on images, but this one was trained on {self.data}.")
+        if spec.backbone:
+            raise InputError("The demo needs a run that was trained without a backbone.")
         self.inputs = inputs
         self.slots = int(min(MOST_CLASSES, trained.most_ways, max(spec.episodes.train_ways, spec.episodes.ways)))
         adapt, predict = predictor(learner, params, state)

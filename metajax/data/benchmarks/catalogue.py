@@ -96,7 +96,7 @@ def load(
 
     Args:
         name: one from `metajax list`, `tfds:NAME`, a folder or zip file with a folder for each class, or
-            a table.
+            a table. Texts come as strings, for a backbone's `tokenised` or `embedded`.
         size: resize pictures to this side, in place of the set's usual one.
         rotations: whether quarter turns are classes of their own, in place of the set's usual choice.
         per_class: keep at most this many examples of each class, of a TFDS set or a folder.
@@ -107,6 +107,8 @@ def load(
         return load_entry(entry_for(name, columns), size, rotations, per_class)
     found = rows.labelled(table, columns)
     splits = found.dataset()
+    if found.columns.text:
+        return splits
     return splits.with_examples(Rows.of(found.features, splits.train.x).unscaled(splits.all.x))
 
 

@@ -27,6 +27,7 @@ class Columns(NamedTuple):
     categories: Sequence[str] = ()  # features that are categories, whatever they look like
     numbers: Sequence[str] = ()  # features that are measurements, even if they look like row numbers
     sheet: str = ""  # of a workbook that has several
+    text: Sequence[str] = ()  # "text": columns of sentences or documents, which a backbone reads
 
     @staticmethod
     def parsed(label: str = "", task: str = "", group: str = "", sheet: str = "", **lists: str) -> "Columns":
@@ -37,7 +38,7 @@ class Columns(NamedTuple):
 
 def roles(table: Table, given: Columns, labelled: bool = True) -> Columns:
     """`given`, completed. The features are all that might be read, in the table's order."""
-    declared = [*given.features, *given.categories, *given.numbers]
+    declared = [*given.features, *given.categories, *given.numbers, *given.text]
     with Problems() as problems:
         for name in filter(None, (given.label, given.task, given.group, *given.ignore, *declared)):
             with problems.noting():
@@ -51,15 +52,18 @@ def roles(table: Table, given: Columns, labelled: bool = True) -> Columns:
         return free.pop(free.index(found[0])) if found else ""
 
     label, task, group = given[:3]
+    usual_text = [name for name in free if name.casefold() == "text" and _has_words(table, name)]
+    text = list(given.text or (() if given.features else usual_text))
+    free = [name for name in free if name not in text]
     if labelled:
         group, label = group or usual("group", "group"), label or usual("label", *LABEL_NAMES)
         if not (task or (label and _is_text(table, label))):  # text cannot be a regression's target
             task = usual("task", "task")
         if not given.label:
             label = _checked(table, label, free) if label and not task else label or _only_classes(table, free, task)
-    taken = {*filter(None, (label, task, group)), *given.ignore}
+    taken = {*filter(None, (label, task, group)), *given.ignore, *text}
     features = given.features or [name for name in table.cells if name not in taken]
-    return given._replace(label=label, task=task, group=group, features=list(features))
+    return given._replace(label=label, task=task, group=group, features=list(features), text=text)
 
 
 def looks_measured(table: Table, name: str, whole_numbers: bool) -> bool:
@@ -100,6 +104,11 @@ def _only_classes(table: Table, free: list[str], task: str) -> str:
 def _is_text(table: Table, name: str) -> bool:
     column = table.column(name)
     return pa.types.is_string(column.type) and not cells.are_numbers(column.drop_null()).any()
+
+
+def _has_words(table: Table, name: str) -> bool:
+    column = table.column(name)
+    return pa.types.is_string(column.type) and not cells.are_numbers(cells.as_numbers(column)).all()
 
 
 def _has_few_values(table: Table, name: str) -> bool:

@@ -44,7 +44,7 @@ def find(table: Table, columns: Columns, classes: int, as_they_are: bool = False
                 kinds[feature.name] = _judged(table, feature, column, feature.name in columns.numbers)
     left_out = {name: kinds[name] for name in columns.features if isinstance(kinds[name], str)}
     features = tuple(kind for kind in kinds.values() if isinstance(kind, Feature))
-    if not features:
+    if not (features or columns.text):
         reasons = "".join(f" {name!r} {why}." for name, why in left_out.items())
         raise InputError(f"{table} has no column of features beside {columns.label!r}.{reasons}")
     return Found(features, x[:, [feature.name not in left_out for feature in read]], left_out)  # type: ignore[arg-type]
@@ -118,7 +118,7 @@ def _kind(table: Table, name: str, columns: Columns, classes: int) -> Feature | 
     if len(levels) > min(FEW, filled / 3):  # or else a few values repeat, such as 1, 2 and "3+"
         _require_words(table, name, numeric, distinct)
     if len(levels) > max(0.9 * len(table), classes) or len(levels) > max(filled / 2, MOST_LEVELS, classes):
-        return "is text that hardly repeats (name it in --categories to use it)"
+        return "is text that hardly repeats (name it in --text or --categories to use it)"
     return Feature(name, "category", levels[:MOST_LEVELS])
 
 

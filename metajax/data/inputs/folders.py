@@ -18,7 +18,7 @@ from metajax.core.errors import InputError
 from metajax.core.tabulate import some_of
 from metajax.data.benchmarks.official import Record
 from metajax.data.classes import Classes, Dataset, held_out
-from metajax.data.inputs import images, label_tables, pictures, table_files, trees
+from metajax.data.inputs import images, label_tables, pictures, table_files, texts, trees
 from metajax.data.inputs.columns import Columns
 from metajax.data.inputs.label_tables import SPLITS, Index, Item
 from metajax.data.inputs.tables import Table
@@ -57,9 +57,9 @@ def listing(path: Path, columns: Columns | None = None) -> list[Item]:
 
 
 def table_of_rows(path: Path, columns: Columns) -> Table | None:
-    """The table at `path`, unless there is none, or it only labels pictures."""
+    """The table at `path`, unless there is none, or it only labels pictures. A folder of texts is a table too."""
     if not table_files.is_table(path):
-        return None
+        return texts.folder_as_table(path)
     table = table_files.read(path, columns.sheet)
     return None if _around(table, path, columns) else table
 

@@ -96,7 +96,17 @@ class Arrays(msgspec.Struct, frozen=True, tag="arrays"):
     shape: tuple[int, ...]
 
 
-Preparation = Pictures | Rows | Arrays
+class Texts(msgspec.Struct, frozen=True, tag="texts"):
+    """The text in a table's columns, which the run's backbone tokenises."""
+
+    columns: tuple[str, ...]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (1,)
+
+
+Preparation = Pictures | Rows | Texts | Arrays
 
 
 def _mostly_light(pictures: np.ndarray) -> np.ndarray:

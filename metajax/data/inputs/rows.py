@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from metajax.core.errors import InputError, Problems
-from metajax.core.tabulate import counted, printable
+from metajax.core.tabulate import counted, printable, some_of
 from metajax.data.classes import Classes, Dataset, by_class, held_out, naming_contradictions
-from metajax.data.inputs import cells, features
+from metajax.data.inputs import cells, features, texts
 from metajax.data.inputs.columns import Columns, looks_measured, roles
 from metajax.data.inputs.preparation import Feature
 from metajax.data.inputs.tables import Table
@@ -29,9 +29,20 @@ class LabelledRows(NamedTuple):
 
     def classes(self) -> Classes:
         """In an order that does not depend on the rows' own."""
+        if self.columns.text:
+            return self._texts()
         order = np.lexsort([*([] if self.groups is None else [self.groups]), *self.values.T])
         classes = by_class(order[:, None], self.names[order], None if self.groups is None else self.groups[order])
         return replace(classes, x=self.values[classes.x[:, 0]])
+
+    def _texts(self) -> Classes:
+        if self.features or self.columns.task:
+            others = some_of([feature.name for feature in self.features] or [self.columns.task])
+            raise InputError(f"{self.table}: episodes of text take no other columns. Name these in --ignore: {others}.")
+        x = np.array(texts.of_rows(self.table, self.columns.text), np.dtypes.StringDType())
+        groups = np.full(len(x), "") if self.groups is None else self.groups
+        order = sorted(range(len(x)), key=lambda i: (x[i], groups[i]))
+        return by_class(x[order], self.names[order], None if self.groups is None else groups[order])
 
     def dataset(self) -> Dataset:
         return held_out(self.classes() if self.columns.task else naming_contradictions(self.classes()))
@@ -40,7 +51,7 @@ class LabelledRows(NamedTuple):
 def labelled(
     table: Table,
     given: Columns,
-    known: Sequence[Feature] = (),
+    known: Sequence[Feature] | None = None,
     y: np.ndarray | None = None,
     regression: bool = False,
     as_they_are: bool = False,
@@ -54,7 +65,9 @@ def labelled(
         as_they_are: whether each column is a number that a model takes, even if it never varies here.
     """
     with Problems(*table.problems) as problems:
-        columns = roles(table, given._replace(features=[each.name for each in known] or given.features), y is None)
+        columns = roles(
+            table, given._replace(features=[each.name for each in known or ()] or given.features), y is None
+        )
         if y is None:
             table = _with_labels(table, columns.label, regression or bool(columns.task))
         names, groups = np.full(len(table), ""), None
@@ -62,8 +75,10 @@ def labelled(
             names = y if y is not None else _names(table, columns, regression)
         with problems.noting():
             groups = table.names(columns.group) if columns.group else None
-        found = None if known else features.find(table, columns, len(set(names.tolist())), as_they_are)
-        used = found.features if found else tuple(known)
+        if known is None:
+            columns = columns._replace(text=texts.in_reading_order(table, columns.text))
+        found = features.find(table, columns, len(set(names.tolist())), as_they_are) if known is None else None
+        used = found.features if found else tuple(known or ())
         if regression or columns.task:  # the target has a say in the decimal mark
             values = features.values(table, [*used, Feature(columns.label)])
         else:
@@ -71,6 +86,8 @@ def labelled(
     if found:
         for role in filter(lambda role: getattr(columns, role), ("label", "task", "group")):
             log.info("%s: %s", role, printable(getattr(columns, role)))
+        if columns.text:
+            log.info("text: %s", some_of(columns.text))
         features.say_found(found)
         for name in sorted(set(cells.MISSING).intersection(names.tolist())):
             log.warning("%r is taken to be a class. If it marks a missing label, leave those cells blank.", name)

@@ -23,6 +23,7 @@ class Table:
     delimiter: str = ""  # of a CSV file
     categorical: frozenset[str] = frozenset()  # columns that the format itself declares to be categories
     problems: tuple[str, ...] = ()  # of lines that could not be rows, to be reported with any others
+    sources: np.ndarray | None = None  # by line: the file that each row was, if it was made from a folder
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -60,6 +61,8 @@ class Table:
         return np.array(distinct, str)[codes]
 
     def row_names(self) -> list[str]:
+        if self.sources is not None:
+            return self.sources[self.lines].tolist()
         return [f"{self.file}:{line}" if self.file else f"row {line}" for line in self.lines.tolist()]
 
     def error(self, name: str, rows: np.ndarray, problem: str, remedy: str) -> InputError:

@@ -73,7 +73,7 @@ def only_pictures(tree: Tree) -> tuple[Tree, list[Any]]:
         if isinstance(child, dict):
             kept[name], inner = only_pictures(child)
             others += inner
-        elif _is_picture(child):
+        elif is_picture(child):
             kept[name] = child
         else:
             others.append(child)
@@ -85,7 +85,7 @@ def say_skipped(files: list[Any], why: str = "no picture") -> None:
         log.warning("skipped: %s with %s (%s)", counted(len(files), "file"), why, some_of([f.name for f in files], 5))
 
 
-def _is_picture(file: Any) -> bool:
+def is_picture(file: Any) -> bool:
     if (suffix := PurePath(file.name).suffix.casefold()) in PICTURES or suffix in NOT_PICTURES:
         return suffix in PICTURES
     try:

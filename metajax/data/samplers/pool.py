@@ -47,6 +47,8 @@ class Pool:
         """Refuses a split, or families, that cannot fill `ways`."""
         if not isinstance(classes, Classes):
             raise InputError("Episodes come from one split: data.train, data.val, data.test or data.all.")
+        if classes.is_text:
+            raise InputError("Episodes hold no strings. Use backbone.tokenised(classes) or backbone.embedded(classes).")
         if len(classes) < ways:
             raise InputError(f"{ways}-way episodes need {ways} classes, but this split has {len(classes)}.")
         groups = None if classes.kept_apart is None else np.unique(classes.kept_apart, return_inverse=True)[1]

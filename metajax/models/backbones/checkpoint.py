@@ -26,7 +26,7 @@ class Checkpoint(NamedTuple):
         own = {"scale" if self.arrays[weight].ndim == 1 else "kernel": self.arrays[weight].T}
         return own | ({"bias": self.arrays[bias]} if bias in self.arrays else {})
 
-    def blocks(self, shape: Shape, at: str, layer: Callable[[str], Tree] | None = None, **names: str) -> Tree:
+    def blocks(self, shape: Shape, at: str, names: dict[str, str], layer: Callable[[str], Tree] | None = None) -> Tree:
         """`names` has the checkpoint's name for each layer of a `Block`, and block i's begin with `at`.i."""
         layer = layer or self.layer
         return {

@@ -23,7 +23,7 @@ def bert(checkpoint: Checkpoint, prefix: str = "bert", first_position: int = 0) 
     checkpoint, shape = checkpoint.within(prefix), usual_shape(checkpoint.config, norm_first=False)
     names = {name: f"attention.self.{name}" for name in ("query", "key", "value")}
     names |= {"output": "attention.output.dense", "norm1": "attention.output.LayerNorm", **FEED_FORWARD}
-    module, weights = _encoder(checkpoint, shape, checkpoint.blocks(shape, "encoder.layer", **names), first_position)
+    module, weights = _encoder(checkpoint, shape, checkpoint.blocks(shape, "encoder.layer", names), first_position)
     weights["positions"] = weights["positions"] + checkpoint.arrays["embeddings.token_type_embeddings.weight"][0]
     return module, weights
 
@@ -41,7 +41,7 @@ def distilbert(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
     names = {name: f"attention.{name[0]}_lin" for name in ("query", "key", "value")}
     names |= {"output": "attention.out_lin", "expand": "ffn.lin1", "contract": "ffn.lin2"}
     names |= {"norm1": "sa_layer_norm", "norm2": "output_layer_norm"}
-    return _encoder(checkpoint, shape, checkpoint.blocks(shape, "transformer.layer", **names), 0)
+    return _encoder(checkpoint, shape, checkpoint.blocks(shape, "transformer.layer", names), 0)
 
 
 def mpnet(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
@@ -49,7 +49,7 @@ def mpnet(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
     checkpoint, shape = checkpoint.within("mpnet"), usual_shape(checkpoint.config, norm_first=False)
     names = {name: f"attention.attn.{name[0]}" for name in ("query", "key", "value", "output")}
     names |= {"norm1": "attention.LayerNorm", **FEED_FORWARD}
-    module, weights = _encoder(checkpoint, shape, checkpoint.blocks(shape, "encoder.layer", **names), 2)
+    module, weights = _encoder(checkpoint, shape, checkpoint.blocks(shape, "encoder.layer", names), 2)
     weights["distances"] = checkpoint.arrays["encoder.relative_attention_bias.weight"]
     return module.clone(distances=len(weights["distances"])), weights
 

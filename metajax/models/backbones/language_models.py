@@ -25,7 +25,7 @@ def gpt2(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
         return {part: weight.T for part, weight in checkpoint.layer(name).items()}
 
     names = {"norm1": "ln_1", "norm2": "ln_2", "expand": "mlp.c_fc", "contract": "mlp.c_proj"}
-    blocks = checkpoint.blocks(shape, "h", layer, all="attn.c_attn", output="attn.c_proj", **names)
+    blocks = checkpoint.blocks(shape, "h", names | {"all": "attn.c_attn", "output": "attn.c_proj"}, layer)
     for block in blocks.values():
         together = block.pop("all")
         for i, name in enumerate(("query", "key", "value")):
@@ -46,7 +46,7 @@ def llama(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
     shape = usual_shape(config, epsilon=config["rms_norm_eps"], **sizes, **kinds)
     names = {name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value", "output")}
     names |= {"norm1": "input_layernorm", "norm2": "post_attention_layernorm", "contract": "mlp.down_proj"}
-    blocks = checkpoint.blocks(shape, "layers", gate="mlp.gate_proj", up="mlp.up_proj", **names)
+    blocks = checkpoint.blocks(shape, "layers", names | {"gate": "mlp.gate_proj", "up": "mlp.up_proj"})
     for block in blocks.values():
         block["expand"] = {"kernel": np.hstack([block.pop(name)["kernel"] for name in ("gate", "up")])}
     weights = {"words": checkpoint.arrays["embed_tokens.weight"], "norm": checkpoint.layer("norm"), **blocks}

@@ -17,6 +17,7 @@ class ResNet(nn.Module):
     """The mean of the last map. The checkpoint's batch norms are folded into the convolutions."""
 
     ADAPTED = "layer*"  # the layers that get low-rank adapters
+    width = 512
     cpu_batch = 8  # for each core; with fewer pictures, it mostly waits for the weights
 
     preprocessing: Preprocessing

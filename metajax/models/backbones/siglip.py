@@ -30,7 +30,7 @@ def pictures(checkpoint: Checkpoint) -> tuple[VisionTransformer, Tree]:
     for name, kernel, bias in zip(("query", "key", "value"), kernels, biases, strict=True):
         probe[name] = {"kernel": kernel.T, "bias": bias}
     weights |= blocks | {"norm": checkpoint.layer("post_layernorm"), "probe": probe}
-    return VisionTransformer(preprocessing, shape, patch, class_token=False), weights
+    return VisionTransformer(preprocessing, shape, patch, False, float(np.exp(arrays["logit_scale"].item()))), weights
 
 
 def captions(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
@@ -49,4 +49,4 @@ def captions(checkpoint: Checkpoint) -> tuple[TextTransformer, Tree]:
 def _tower(checkpoint: Checkpoint, name: str) -> tuple[Checkpoint, Shape, Tree]:
     config: dict[str, Any] = {**BASE, **BASE_ALSO, **checkpoint.config[f"{name}_config"]}
     checkpoint, shape = checkpoint.within(f"{name}_model"), usual_shape(config)
-    return checkpoint, shape, checkpoint.blocks(shape, "encoder.layers", **NAMES)
+    return checkpoint, shape, checkpoint.blocks(shape, "encoder.layers", NAMES)

@@ -30,6 +30,11 @@ class TextTransformer(nn.Module):
     distances: int = 0  # buckets of relative positions (Raffel et al. 2020)
     filler: int | None = None  # a token that it was trained to see in place of padding, up to the full context
     projected: bool = False  # whether a linear layer follows the pooling
+    sharpness: float = 20  # the logits for a cosine of 1, as sentence encoders are usually trained
+
+    @property
+    def width(self) -> int:
+        return self.shape.width
 
     def __call__(self, x: Array | PackedTexts) -> Array:
         """`[n, width]` from `[n, size]` tokens, or `[rows, slots, width]` from packed ones."""

@@ -106,7 +106,7 @@ def packed_rows(lengths: np.ndarray, shortest: int) -> Iterator[tuple[int, list[
         yield size, texts
 
 
-def packed(tokens: np.ndarray, rows: Sequence[Sequence[int]], count: int, size: int) -> tuple[PackedTexts, np.ndarray]:
+def packed(tokens: np.ndarray, rows: Sequence[Any], count: int, size: int) -> tuple[PackedTexts, np.ndarray]:
     """`count` rows of that `size`, and the number of the text in each slot of each row, or −1."""
     together, slots = np.full((2, count, size), PADDING, np.int32)
     owners = np.full((count, size // FEWEST_OF_A_TEXT), PADDING, np.int32)

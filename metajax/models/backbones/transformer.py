@@ -1,5 +1,6 @@
 """The transformer (Vaswani et al. 2017) that all pretrained ones here share. A checkpoint chooses its `Shape`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jax import Array
 from metajax.core.errors import InputError
 
 HIDDEN = -1e30  # added to the score of a key that may not be seen. It is finite, so padding gives no NaN
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(nn.gelu, approximate=False),
     "gelu_new": nn.gelu,
     "gelu_pytorch_tanh": nn.gelu,

@@ -26,6 +26,11 @@ class VisionTransformer(nn.Module):
     shape: Shape
     patch: int
     class_token: bool = True
+    sharpness: float = 0  # if it has captions: the logits that it was trained to give for a cosine of 1
+
+    @property
+    def width(self) -> int:
+        return self.shape.width
 
     @property
     def cpu_batch(self) -> int:
@@ -58,7 +63,7 @@ def vit(checkpoint: Checkpoint) -> tuple[VisionTransformer, Tree]:
     checkpoint, shape = checkpoint.within("vit"), usual_shape(checkpoint.config)
     names = {"norm1": "layernorm_before", "norm2": "layernorm_after"}
     names |= {"expand": "intermediate.dense", "contract": "output.dense"}
-    return _with_class_token(checkpoint, shape, checkpoint.blocks(shape, "encoder.layer", **ATTENTION, **names))
+    return _with_class_token(checkpoint, shape, checkpoint.blocks(shape, "encoder.layer", ATTENTION | names))
 
 
 def dinov2(checkpoint: Checkpoint) -> tuple[VisionTransformer, Tree]:
@@ -68,7 +73,7 @@ def dinov2(checkpoint: Checkpoint) -> tuple[VisionTransformer, Tree]:
     hidden = len(checkpoint.arrays[f"encoder.layer.0.{expand}.weight"])
     shape = usual_shape(checkpoint.config, hidden=hidden, **{"gated": True, "activation": "silu"} if gated else {})
     names = {"norm1": "norm1", "norm2": "norm2", "expand": expand, "contract": contract}
-    blocks = checkpoint.blocks(shape, "encoder.layer", **ATTENTION, **names)
+    blocks = checkpoint.blocks(shape, "encoder.layer", ATTENTION | names)
     for i, block in enumerate(blocks.values()):
         for number, name in ((1, "output"), (2, "contract")):
             scale = checkpoint.arrays[f"encoder.layer.{i}.layer_scale{number}.lambda1"]

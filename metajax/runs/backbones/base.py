@@ -44,6 +44,11 @@ class Backbone:
         return self.module.preprocessing
 
     @property
+    def width(self) -> int:
+        """Of an embedding."""
+        return self.module.width
+
+    @property
     def knows_names(self) -> bool:
         """Whether `embed_names` works."""
         return self.takes == "texts" or self.captions is not None
@@ -75,7 +80,7 @@ class Backbone:
                 raise InputError(f"The adapter on {path} does not fit {self.name}.")
             weights[path] = weights[path] + (a @ b).reshape(weights[path].shape)
             digest.update(path.encode() + a.tobytes() + b.tobytes())
-        return replace(self, weights=tree.unflatten(weights.values()), variant=digest.hexdigest()[:16])
+        return replace(self, weights=jax.tree.unflatten(tree, weights.values()), variant=digest.hexdigest()[:16])
 
     @cached_property
     def forward(self) -> Callable[[Tree], Array]:

@@ -40,6 +40,8 @@ class PictureBackbone(Backbone):
         return self.captions().embed([CAPTION.format(each) for each in descriptions])
 
     def embedded(self, classes: Classes) -> Classes:
+        if classes.is_text:
+            raise InputError(f"{self.name} is a backbone for pictures, and these are texts.")
         if classes.rotations > 1:
             raise InputError("Embeddings cannot be rotated. Load the data with rotations=False.")
         z = self.embed(tqdm(classes.x, "embedding", disable=None, leave=False))

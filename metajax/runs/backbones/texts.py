@@ -50,7 +50,7 @@ class TextBackbone(Backbone):
                 np.resize(tokens[at : at + count], (count, tokens.shape[1])) for at in range(0, len(tokens), count)
             )
             return np.concatenate([self.forward(part) for part in parts])[places]
-        z, lengths = np.zeros((len(tokens), self.module.shape.width), np.float32), lengths_of(tokens)
+        z, lengths = np.zeros((len(tokens), self.width), np.float32), lengths_of(tokens)
         shortest = min(ROW, bucket(lengths.sum() // jax.local_device_count(), SHORTEST_ROW))
         for size, group in itertools.groupby(packed_rows(lengths, shortest), lambda row: row[0]):
             rows = [texts for _, texts in group]
@@ -67,6 +67,6 @@ class TextBackbone(Backbone):
 
 
 def _texts_of(classes: Classes) -> list[str]:
-    if classes.x.dtype.kind != "U":
+    if not classes.is_text:
         raise InputError(f"This backbone takes texts, and these examples are {classes.x.dtype}{classes.x.shape[1:]}.")
-    return classes.x[:, 0].tolist()
+    return classes.x.tolist()
