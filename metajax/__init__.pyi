@@ -39,6 +39,9 @@ from .methods.gradient.meta_sgd import meta_sgd as meta_sgd
 from .methods.gradient.meta_transfer import meta_transfer as meta_transfer
 from .methods.gradient.proto_maml import proto_maml as proto_maml
 from .methods.gradient.reptile import reptile as reptile
+from .methods.language.prompted import prompted as prompted
+from .methods.language.prompts import named as named
+from .methods.language.prompts import named_episodes as named_episodes
 from .methods.metric.heads import Head as Head
 from .methods.metric.in_context import in_context as in_context
 from .methods.metric.matching import matching as matching

@@ -88,3 +88,10 @@ def tiny_backbone(tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    from tests.tiny_checkpoints import write_bag_of_words
+
+    return write_bag_of_words(tmp_path_factory.mktemp("encoder"))

@@ -24,7 +24,7 @@ from tests.test_experiments import EXPERIMENTS, script
 PAPERS = sorted(file.stem for file in EXPERIMENTS.glob("[!_]*.py"))
 # These compute outside `Trial.train` and `Trial.test`, where a trace cannot stand in.
 UNTRACEABLE = re.compile(
-    r"fit(_tables)?/|less_than|learned_optimizer/|.*(hausdorff|verification|gan-|-delta)|parts/lake-runs$"
+    r"(fit|fit_tables|texts|pretrained)/|less_than|learned_optimizer/|.*(hausdorff|verification|gan-|-delta)|parts/lake-runs$"
 )
 
 
@@ -102,7 +102,7 @@ def test_every_kind_of_row_traces(paper, monkeypatch):
 
 
 @pytest.mark.skipif(not os.environ.get("METAJAX_TEST_EVERY_ROW"), reason="takes an hour: set METAJAX_TEST_EVERY_ROW=1")
-@pytest.mark.parametrize("paper", sorted({*PAPERS} - {"fit", "fit_tables"}))  # whose rows train nothing
+@pytest.mark.parametrize("paper", sorted({*PAPERS} - {"fit", "fit_tables", "texts", "pretrained"}))  # on real models
 def test_every_row_runs(paper, tmp_path):
     models = {}
 

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import tokenizers
 
 WORDS = "the a of my is card money lost stolen pay bank rain sun cold weather song play music photo . : , text class"
-WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *WORDS.split()]
+WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *WORDS.split(), "classes", "\n"]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 24}
 TEXT = {"vocab_size": len(WORDS), "pad_token_id": 1, "max_position_embeddings": 200, **SIZES}
 PICTURES = {"image_size": 16, "patch_size": 4, **SIZES}
@@ -32,7 +34,7 @@ FAMILIES = {
 def write_tokenizer(folder, marked=True):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\w+|[^\w ]"), "removed", invert=True)
     tokenizer.add_special_tokens(WORDS[:4])
     if marked:
         marks = [("[CLS]", 0), ("[SEP]", 2)]
@@ -55,3 +57,23 @@ def write_checkpoint(family, folder):
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     write_tokenizer(folder, marked="LMHead" not in name and "Causal" not in name)
     return model
+
+
+def write_bag_of_words(folder):
+    """A BERT whose one layer does little, so that texts are alike if they share words. It needs no PyTorch."""
+    random, width = np.random.default_rng(0), 32
+    config = {"model_type": "bert", "hidden_act": "gelu", "layer_norm_eps": 1e-6, **SIZES}
+    config |= {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1}
+    arrays = {"embeddings.word_embeddings.weight": random.normal(size=(len(WORDS), width))}
+    arrays["embeddings.position_embeddings.weight"] = 0.1 * random.normal(size=(40, width))
+    arrays["embeddings.token_type_embeddings.weight"] = np.zeros((1, width))
+    layers = [f"attention.self.{name}" for name in ("query", "key", "value")]
+    for name in (*layers, "attention.output.dense", "intermediate.dense", "output.dense"):
+        arrays[f"encoder.layer.0.{name}.weight"] = 0.03 * random.normal(size=(width, width))
+    for name in ("embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"):
+        arrays[f"{name}.LayerNorm.weight"] = np.ones(width)
+    arrays |= {name.replace("weight", "bias"): np.zeros(width) for name in arrays if "_embeddings" not in name}
+    safetensors.numpy.save_file({name: a.astype("f") for name, a in arrays.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+    return folder

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from metajax.core import adapters
+from metajax.core.adapters import Pretrained
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.types import Network, Tree
 from metajax.models.factored import factored
@@ -90,6 +91,25 @@ def with_adapters(model: Any, adapter: adapters.Adapter) -> Network:
         return factored(base.apply)(merged, x, **modes)
 
     return base._replace(init=init, apply=apply)
+
+
+def pretrained_with_low_rank(network: Network, rank: int, where: str) -> Network:
+    """Its weights are frozen, get adapters, and are not stored: `{"base": Pretrained, "adapters": ...}`."""
+
+    def apply(weights: Pretrained, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        return network.apply(weights.weights, x, **modes)
+
+    base = network._replace(init=lambda key, x: Pretrained(network.init(key, x)), apply=apply)
+    adapted = with_adapters(base, adapters.low_rank(rank, f"weights/{where}"))
+
+    def init(key: Array, x: Tree) -> Tree:
+        weights = adapted.init(key, x)
+        return {**weights, "adapters": weights["adapters"].weights}  # which mirror the base, but are no part of it
+
+    def apply_adapted(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
+        return adapted.apply({**weights, "adapters": Pretrained(weights["adapters"])}, x, **modes)
+
+    return network._replace(init=init, apply=jax.jit(apply_adapted, inline=True))
 
 
 def in_bfloat16(model: Any) -> Network:

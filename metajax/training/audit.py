@@ -1,6 +1,5 @@
 """Checks for the mistakes that make few-shot scores look better than they are."""
 
-import hashlib
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -147,7 +146,7 @@ def disjoint_splits(splits: Dataset | Mapping[str, Classes] | None) -> Finding:
         return Finding("splits", None, "none were given")
     if isinstance(splits, Dataset):
         splits = {name: getattr(splits, name) for name in ("train", "val", "test")}
-    digests = {name: [hashlib.sha256(row.tobytes()).digest() for row in part.x] for name, part in splits.items()}
+    digests = {name: part.digests.tolist() for name, part in splits.items()}
     passed, details = True, []
     for a, b in itertools.combinations([name for name in splits if len(splits[name])], 2):
         shared, copies = set(splits[a].names) & set(splits[b].names), set(digests[a]) & set(digests[b])

@@ -39,6 +39,19 @@ def backbone_table(results):
     return as_markdown(rows)
 
 
+def text_tables(results):
+    embedding = [["embedding", "metajax, ms", "sentence-transformers, ms", "ratio"]]
+    for name, result in results["embedding"].items():
+        ours, theirs = 1e3 * result["seconds"], 1e3 * result["peer_seconds"]
+        embedding.append([name, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}x"])
+    commands = [["metajax fit, 5 examples a class", "seconds"]]
+    commands += [[name, f"{seconds:.1f}"] for name, seconds in results["commands"].items()]
+    fits = [["15 intents of Banking77, 5 examples each", "seconds", "accuracy"]]
+    for side, result in results["setfit"].items():
+        fits.append(["mj.fit" if side == "plain" else side, f"{result['seconds']:.1f}", f"{result['accuracy']:.1f}%"])
+    return "\n\n".join(map(as_markdown, (embedding, commands, fits)))
+
+
 def interface_tables(results):
     commands = [["command", "seconds"], *([name, f"{s:.2f}"] for name, s in results["commands"].items())]
     methods = [["method, on Omniglot", *(f"{what}, ms" for what in results["methods"]["maml"])]]

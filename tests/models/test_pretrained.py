@@ -19,7 +19,7 @@ from tests.tiny_checkpoints import WORDS, write_checkpoint
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 RANDOM = np.random.default_rng(0)
-TEXTS = [" ".join(RANDOM.choice(WORDS[4:], length)) for length in (1, 3, 7, 7, 20, 150, 2, 40)]
+TEXTS = [" ".join(RANDOM.choice(WORDS[4:-1], length)) for length in (1, 3, 7, 7, 20, 150, 2, 40)]
 PICTURES = RANDOM.integers(0, 256, (3, 16, 16, 3), np.uint8)
 SENTENCES = ["Where's my card?", "Ich hätte gern 2 Kaffee ☕, bitte!", "It rained all day, and so we stayed in. " * 9]
 

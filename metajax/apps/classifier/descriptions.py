@@ -1,12 +1,11 @@
 """What classes are called, or how the user describes them, as words for a backbone."""
 
-import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
 from metajax.core.errors import InputError
-from metajax.data.inputs import table_files
+from metajax.data.inputs import table_files, texts
 from metajax.data.inputs.columns import Columns, roles
 
 Classes = Mapping[str, str] | Sequence[str] | str | PathLike[str]
@@ -41,6 +40,5 @@ def in_words(names: Sequence[str], descriptions: Mapping[str, str]) -> list[str]
         raise InputError(
             f"The class {unknown[0]!r} is described, but has no example. Give it one, or give no class any."
         )
-    spoken = (re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_+", " ", name).strip() for name in names)
-    words = (descriptions.get(name) or each for name, each in zip(names, spoken, strict=True))
+    words = (descriptions.get(name) or texts.spoken(name) for name in names)
     return [each if any(map(str.isalpha, each)) else "" for each in words]

@@ -75,7 +75,7 @@ def _refitted(
     for folds in filter(None, dealt(support, REFITS)):
         rows, kept = np.concatenate([fold.rows for fold in folds]), importance.copy()
         kept[rows] = 0
-        logits[rows] = x[rows] @ _minimum(x, labels, penalties, kept, 1e-3)
+        logits[rows] = x[rows] @ _minimum(x, labels, penalties, kept, 1e-4)
     weights = _minimum(x, labels, penalties, importance, 1e-6)
     return Linear(weights[None, :-1], weights[None, -1], logits[None, support.asked])
 

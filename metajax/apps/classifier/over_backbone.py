@@ -81,7 +81,7 @@ def _held(problem: Problem) -> tuple[np.ndarray, int]:
     for fold in dealt(Support(problem.x, y, folds_of(y, problem.groups)), HANDS)[0]:
         held[fold.rows] = True
         held[fold.rows] = spared = len(np.unique(y[~held])) == y.max() + 1
-        count += spared
+        count += bool(spared)
     return held, count
 
 

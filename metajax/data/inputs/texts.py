@@ -1,6 +1,7 @@
 """A user's texts: columns of a table, or .txt files with a folder for each class."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -41,6 +42,11 @@ def as_table(texts: Sequence[str], **others: Sequence[str]) -> Table:
     except (pa.ArrowException, UnicodeError) as error:
         raise InputError(f"Each text must be a string: {error}") from error
     return Table("", cells, np.arange(len(texts)))
+
+
+def spoken(name: str) -> str:
+    """A class's name as words: `lost_card` and `lostCard` have two."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_+", " ", name).strip()
 
 
 def is_text_file(file: Any) -> bool:

@@ -20,14 +20,14 @@ from metajax.core.learner import Learner
 from metajax.core.types import Aux, Tree
 from metajax.methods.metric.heads import unit
 from metajax.models.backbones import tokens
+from metajax.models.wrappers import pretrained_with_low_rank
 from metajax.runs.backbones.base import Backbone, Factors
 from metajax.runs.backbones.texts import ROW
-from metajax.runs.backbones.tuning import with_low_rank
 from metajax.training.callbacks import Event
 from metajax.training.train import train
 
 # Chosen on validation texts.
-RANK, RATE, SHARPNESS = 8, 2e-3, 10
+RANK, RATE, SHARPNESS = 8, 2e-3, 20
 PASSES_WITHOUT, PASSES_WITH = 4, 2  # over the examples, before and after those that are held out join them
 FEWEST_STEPS, MOST_STEPS = 10, 300  # for each pass
 TASKS, TOKENS, PICTURES = 2, 256, 4  # a step has so many tasks, each of so many tokens or pictures
@@ -36,7 +36,7 @@ Part = tuple[Any, Any]  # inputs, and the label of each output or −1
 
 def fine_tuned(backbone: Backbone, x: np.ndarray, y: np.ndarray, held: np.ndarray) -> tuple[Factors, Factors]:
     """The adapters before they have seen the examples where `held` is true, and at the end. `x` is prepared."""
-    network, random = with_low_rank(backbone.model, backbone, RANK), np.random.default_rng(0)
+    network, random = pretrained_with_low_rank(backbone.model, RANK, backbone.module.ADAPTED), np.random.default_rng(0)
     centres = np.eye(y.max() + 1)[y[~held]].T @ unit(jnp.asarray(backbone.embed_prepared(x[~held])))
 
     def loss(params: Tree, part: Part, key: Array) -> tuple[Array, Aux]:

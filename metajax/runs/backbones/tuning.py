@@ -3,16 +3,14 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metajax.core.adapters import Pretrained, low_rank
 from metajax.core.types import Model, Network, Tree
 from metajax.data.classes import Classes
 from metajax.methods.metric.heads import unit
 from metajax.models.catalogue import Architecture
-from metajax.models.wrappers import in_bfloat16, with_adapters, with_head
+from metajax.models.wrappers import in_bfloat16, pretrained_with_low_rank, with_head
 from metajax.runs.backbones.base import Backbone
 from metajax.runs.backbones.loading import load
 from metajax.runs.backbones.texts import TextBackbone
@@ -27,7 +25,7 @@ def network_over(backbone: Backbone, model: Architecture, outputs: int | None) -
     """It starts as the backbone's own directions. Over a frozen one, it is a linear map of ready embeddings."""
     body: Any = _linear_map() if model.tune == "frozen" else _directions(backbone.model)
     if model.tune == "lora":
-        body = with_low_rank(body, backbone, model.rank)
+        body = pretrained_with_low_rank(body, model.rank, backbone.module.ADAPTED)
     network = body if outputs is None else with_head(body, outputs)
     return in_bfloat16(network) if model.bfloat16 else network
 
@@ -37,25 +35,6 @@ def examples_for(backbone: Backbone, model: Architecture, classes: Classes, size
     if model.tune == "frozen":
         return backbone.embedded(classes.rotated(False))
     return backbone.tokenised(classes, size or None) if isinstance(backbone, TextBackbone) else classes
-
-
-def with_low_rank(network: Network, backbone: Backbone, rank: int) -> Network:
-    """The network of the backbone's weights, which become `{"base": Pretrained, "adapters": ...}`."""
-
-    def apply(weights: Pretrained, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        return network.apply(weights.weights, x, **modes)
-
-    base = network._replace(init=lambda key, x: Pretrained(network.init(key, x)), apply=apply)
-    adapted = with_adapters(base, low_rank(rank, f"weights/{backbone.module.ADAPTED}"))
-
-    def init(key: Array, x: Tree) -> Tree:
-        weights = adapted.init(key, x)
-        return {**weights, "adapters": weights["adapters"].weights}  # which mirror the base, but are no part of it
-
-    def apply_adapted(weights: Tree, x: Tree, **modes: Any) -> tuple[Array, Tree]:
-        return adapted.apply({**weights, "adapters": Pretrained(weights["adapters"])}, x, **modes)
-
-    return network._replace(init=init, apply=jax.jit(apply_adapted, inline=True))
 
 
 def _directions(network: Network) -> Network:

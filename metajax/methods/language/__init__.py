@@ -1,0 +1,1 @@
+"""A pretrained language model as a few-shot learner."""
