@@ -43,10 +43,13 @@ def fitted(trial, data, shots=5, **options):
     classifier = mj.fit(**given, **options)
     report = classifier.report(FOLDER / data / "test.csv")
     if data == "clinc150" and shots:
-        others = classifier.predict(FOLDER / data / "out_of_scope_test.csv", reject=True)
-        familiarities = {"known": report.predictions.familiarity, "out of scope": others.familiarity}
+        familiarities = {"known": report.predictions.familiarity}
+        familiarities["out of scope"] = classifier.predict(FOLDER / data / "out_of_scope_test.csv").familiarity
         trial.notes["also"] = {
-            f"rejected {kind}": round(100 * float(np.mean(each < others.least_familiarity)), 1)
+            f"rejected {kind} at {rate}": round(
+                100 * float(np.mean(each < classifier.held_out.least_familiarity(rate))), 1
+            )
+            for rate in (0.05, 0.1)
             for kind, each in familiarities.items()
         }
     return mj.Score("accuracy", report.right.astype(float))

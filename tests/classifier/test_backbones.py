@@ -23,7 +23,7 @@ MAKERS = Path(__file__).parents[1] / "makers_features.json"
 PICTURES = np.random.default_rng(0).integers(0, 256, (5, 20, 31, 3), np.uint8)
 
 
-@pytest.mark.parametrize("name", mj.classifier.CALIBRATED)
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "timm/resnet18.a1_in1k"])
 def test_features_match_the_makers_on_a_photograph(name, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("METAJAX_CACHE", str(tmp_path))
     photo = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg"))

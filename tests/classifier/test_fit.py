@@ -144,8 +144,8 @@ def test_calibration_keeps_its_share_of_known_classes_and_is_what_ships():
         for z in np.split(x[300:], 60)
     ]
     assert 0.9 < np.mean(np.array(kept) >= threshold) < 0.99
-    results = Path(__file__).parents[2] / "experiments/results/fit"
-    recorded = [json.loads(file.read_text())["also"] for file in sorted(results.glob("*-calibration.json"))]
+    results = Path(__file__).parents[2] / "experiments/results"
+    recorded = [json.loads(file.read_text())["also"] for file in sorted(results.glob("*/*calibration.json"))]
     assert recorded == [calibration._asdict() for calibration in mj.classifier.CALIBRATED.values()]
 
 

@@ -100,7 +100,7 @@ class Classifier:
                 f"The class {unknown[0]!r} is among these examples, but the classifier was not fitted to it."
             )
         if copies := int(self.copies_in(labelled.encoded).sum()):
-            log.warning("%s of these were fitted, which flatters the score.", counted(copies, "example"))
+            log.warning("The score is flattered by %s that the classifier was fitted to.", counted(copies, "example"))
         return Report(self.predict_encoded(labelled.encoded), labelled.truth, labelled.groups)
 
     def score(self, labelled: Input, label: str = "") -> dict[str, float]:

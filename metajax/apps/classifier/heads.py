@@ -1,4 +1,4 @@
-"""The cosine head over a backbone's embeddings, which `fit` uses if each class has one picture."""
+"""The cosine head over a backbone's embeddings, which `fit` uses if each class has one example."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,10 +27,11 @@ class Calibration(NamedTuple):
     threshold: float | None = None  # an input of lower `familiarity` is none of the classes
 
 
-# From the calibration rows of experiments/fit.py, which see validation classes only.
+# From the calibration rows of experiments/fit.py and texts.py, which see no test example.
 CALIBRATED = {
     "facebook/dinov2-small": Calibration(0.0499, 0.151),
     "timm/resnet18.a1_in1k": Calibration(0.0362, 0.603),
+    "sentence-transformers/all-MiniLM-L6-v2": Calibration(0.0449, 0.227),
 }
 
 
