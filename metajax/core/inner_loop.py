@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,15 @@ from jax import Array, lax
 from metajax.core import batches, second_order
 from metajax.core.errors import InputError, require_at_least
 from metajax.core.gradients import Gradient, only_derivative, unrolled
+from metajax.core.nested_scan import nested_scan
 from metajax.core.rules import Rule, as_rule
 from metajax.core.structure import CONVOLUTIONS
 from metajax.core.tracing import equations, hoisted
 from metajax.core.types import Metrics, Tree
 
 Objective = Callable[[Tree, Tree, Array], Array]  # (weights, batch, key) -> scalar
+# What a step's gradient is differentiated with respect to: nothing, all but the weights, or everything.
+Order = Literal["constant", "mixed", "exact"]
 
 MOST_STORED_NUMBERS = 2**22  # that the objective computes. Beyond it, computing them again beats storing them
 MOST_UNROLLED_STEPS, MOST_UNROLLED_EQUATIONS = 5, 400
@@ -38,7 +41,7 @@ class InnerLoop:
 
     Attributes:
         batch_size: step on mini-batches of this many rows of `batch`. Without it, `batch` may be anything.
-        gradient: which derivatives pass through `run`. Reptile's needs `outer_loss`.
+        gradient: which derivatives pass through `run`. Reptile's of the start needs `outer_loss`.
     """
 
     objective: Objective
@@ -50,6 +53,8 @@ class InnerLoop:
     def __post_init__(self) -> None:
         require_at_least(0, steps=self.steps)
         require_at_least(1, batch_size=self.batch_size)
+        if not isinstance(self.gradient, Gradient):
+            raise InputError(f"gradient= takes, for example, metajax.gradients.unrolled(), not {self.gradient!r}.")
 
     def run(
         self,
@@ -61,13 +66,17 @@ class InnerLoop:
         rule_state: Tree = None,
         watch: Callable[[Tree, Array], Tree] | None = None,
     ) -> Adaptation:
-        """Adapt `weights`, from `rule_state` if one is given. `watch(weights, step)` follows each step."""
-        adaptation = self.descend(weights, batch, key, rule_params=rule_params, rule_state=rule_state, watch=watch)
-        if self.gradient.estimator is None:
-            return adaptation
+        """Adapt `weights`, from `rule_state` if one is given. `watch(weights, step)` follows each step.
+
+        The result has derivatives with respect to the start, the rule, the batch and all that the objective closes
+        over. `gradient` says how they are taken.
+        """
+        descend = partial(
+            self.descend, batch=batch, key=key, rule_params=rule_params, rule_state=rule_state, watch=watch
+        )
         if self.gradient.solution is None:
-            # The losses depend on all that the objective reads, so no derivative gets past this.
-            return adaptation._replace(weights=_without_derivative((adaptation.weights, adaptation.losses))[0])
+            return descend(_without_derivative(weights) if self.gradient.estimator else weights, mixed=True)
+        adaptation = descend(weights)
         end = lax.stop_gradient(adaptation.weights)
         return adaptation._replace(weights=self.gradient.solution(self._last_objective(batch, key), weights, end))
 
@@ -79,19 +88,27 @@ class InnerLoop:
         rule_params: Tree = None,
         rule_state: Tree = None,
         watch: Any = None,
+        mixed: bool = False,
     ) -> Adaptation:
-        """The steps of `run`, without the derivative that an implicit gradient puts in their place."""
+        """The steps of `run`, without the derivative that an implicit gradient puts in their place.
+
+        With `mixed`, a last step that is first-order keeps its derivative with respect to what the objective reads.
+        """
         rule, start = as_rule(self.inner), jax.tree.map(strongly_typed, weights)
         objective = hoisted(partial(self._objective_at, batch, key), start, jnp.zeros((), jnp.int32))
         proximal = self.gradient.proximal
         program = jax.make_jaxpr(objective)(start, jnp.zeros((), jnp.int32))
+        if [getattr(aval, "shape", None) for aval in program.out_avals] != [()]:
+            found = ", ".join(aval.str_short() for aval in program.out_avals) or "nothing"
+            raise InputError(f"The inner objective must return one number, not {found}.")
         forwards, unroll = _strategy(program, self.steps)
 
         def pull(weights: Tree) -> Array | float:
             return proximal / 2 * optax.tree.norm(optax.tree.sub(weights, start), squared=True) if proximal else 0.0
 
-        def step(exact: bool, carry: Tree, t: Array) -> tuple[Tree, Tree]:
+        def step(order: Order, carry: Tree, t: Array) -> tuple[Tree, Tree]:
             weights, state = carry
+            exact = order == "exact"
             if exact and forwards:
                 loss, grads = second_order.value_and_grad(program, weights, t)
             else:
@@ -100,20 +117,24 @@ class InnerLoop:
             recorded = loss if exact else loss + only_derivative(grads, weights)
             if proximal:
                 loss += pull(weights)
-                grads = optax.tree.add_scale(grads, proximal, optax.tree.sub(weights, start))
+                moved = optax.tree.sub(weights, start)
+                grads = optax.tree.add_scale(grads, proximal, lax.stop_gradient(moved) if order == "mixed" else moved)
             seen = (grads, loss) if exact else lax.stop_gradient((grads, loss))
+            if order == "mixed":
+                seen = grads, seen[1]
             extras = {"objective": lambda w: objective(w, t) + pull(w)} if rule.takes_objective else {}
             weights, state = rule.step(rule_params, state, weights, *seen, **extras)
             return (weights, state), (recorded, watch and watch(weights, t))
 
-        exact_steps = self.steps if self.gradient.exact_steps is None else self.gradient.exact_steps
-        counter, first_exact = jnp.arange(self.steps, dtype=jnp.int32), max(0, self.steps - exact_steps)
-        phases = [(False, counter[:first_exact]), (True, counter[first_exact:])]
+        counter, checkpoint = jnp.arange(self.steps, dtype=jnp.int32), self.gradient.checkpoint
         carry, records = (start, rule.start(rule_params, start) if rule_state is None else rule_state), []
-        for exact, steps in [phase for phase in phases if len(phase[1])] or phases[:1]:
-            body: Callable[..., Tree] = partial(step, exact)
-            body = jax.checkpoint(body, prevent_cse=False) if self.gradient.checkpoint else body
-            carry, record = lax.scan(body, carry, steps, unroll=unroll and not self.gradient.checkpoint)
+        for order, first, end in self._phases(mixed):
+            body: Callable[..., Tree] = partial(step, order)
+            if checkpoint == "nested" and order == "exact":
+                carry, record = nested_scan(body, carry, first, end - first)
+            else:
+                body = jax.checkpoint(body, prevent_cse=False) if checkpoint else body
+                carry, record = lax.scan(body, carry, counter[first:end], unroll=unroll and not checkpoint)
             records.append(record)
         return Adaptation(*carry, *jax.tree.map(lambda *parts: jnp.concatenate(parts), *records))
 
@@ -127,6 +148,16 @@ class InnerLoop:
         adaptation = lax.stop_gradient(adaptation)
         support_loss = self._last_objective(batch, key)
         return *self.gradient.estimator(outer, support_loss, weights, adaptation.weights), adaptation
+
+    def _phases(self, mixed: bool) -> list[tuple[Order, int, int]]:
+        """The runs of steps that are differentiated alike, each from its first step up to its end."""
+        exact = self.steps if self.gradient.exact_steps is None else min(self.gradient.exact_steps, self.steps)
+        constant = self.steps - (exact or min(int(mixed), self.steps))
+        phases: list[tuple[Order, int, int]] = [
+            ("constant", 0, constant),
+            ("exact" if exact else "mixed", constant, self.steps),
+        ]
+        return [(order, first, end) for order, first, end in phases if end > first] or phases[:1]
 
     def _last_objective(self, batch: Tree, key: Array) -> Callable[[Tree], Array]:
         return lambda weights: self.objective(weights, batch, jax.random.fold_in(key, self.steps))
@@ -162,7 +193,7 @@ def _without_derivative(weights: Tree) -> Tree:
 @_without_derivative.defjvp
 def _refuse_derivative(primals: Tree, tangents: Tree) -> Tree:
     raise InputError(
-        "This gradient, like Reptile's, is no derivative of the adapted weights. Use InnerLoop.outer_loss."
+        "Reptile's gradient for the start is no derivative of the adapted weights. Use InnerLoop.outer_loss."
     )
 
 
