@@ -127,14 +127,15 @@ class InnerLoop:
             return (weights, state), (recorded, watch and watch(weights, t))
 
         counter, checkpoint = jnp.arange(self.steps, dtype=jnp.int32), self.gradient.checkpoint
+        phases = [(order, first, counter[first:end]) for order, first, end in self._phases(mixed)]
         carry, records = (start, rule.start(rule_params, start) if rule_state is None else rule_state), []
-        for order, first, end in self._phases(mixed):
+        for order, first, steps in [phase for phase in phases if len(phase[2])] or phases[:1]:
             body: Callable[..., Tree] = partial(step, order)
             if checkpoint == "nested" and order == "exact":
-                carry, record = nested_scan(body, carry, first, end - first)
+                carry, record = nested_scan(body, carry, first, len(steps))
             else:
                 body = jax.checkpoint(body, prevent_cse=False) if checkpoint else body
-                carry, record = lax.scan(body, carry, counter[first:end], unroll=unroll and not checkpoint)
+                carry, record = lax.scan(body, carry, steps, unroll=unroll and not checkpoint)
             records.append(record)
         return Adaptation(*carry, *jax.tree.map(lambda *parts: jnp.concatenate(parts), *records))
 
@@ -153,11 +154,7 @@ class InnerLoop:
         """The runs of steps that are differentiated alike, each from its first step up to its end."""
         exact = self.steps if self.gradient.exact_steps is None else min(self.gradient.exact_steps, self.steps)
         constant = self.steps - (exact or min(int(mixed), self.steps))
-        phases: list[tuple[Order, int, int]] = [
-            ("constant", 0, constant),
-            ("exact" if exact else "mixed", constant, self.steps),
-        ]
-        return [(order, first, end) for order, first, end in phases if end > first] or phases[:1]
+        return [("constant", 0, constant), ("exact" if exact else "mixed", constant, self.steps)]
 
     def _last_objective(self, batch: Tree, key: Array) -> Callable[[Tree], Array]:
         return lambda weights: self.objective(weights, batch, jax.random.fold_in(key, self.steps))

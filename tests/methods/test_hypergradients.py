@@ -1,4 +1,4 @@
-"""`InnerLoop.run`, differentiated with respect to what its objective reads. The problem is weighted ridge regression."""
+"""`InnerLoop.run`, differentiated with respect to what its objective reads. The problem is a ridge regression."""
 
 import math
 from functools import partial
