@@ -15,8 +15,10 @@ from metajax.core.metrics import MSE, OfBatch, decimals
 from metajax.methods.metric.metric_based import PIXELS
 from metajax.methods.metric.protonet import protonet
 from metajax.runs.spec import Spec
+from metajax.runs.sweeping import folders_in
 from metajax.runs.trained import open_run
 from metajax.training.evaluate import evaluate
+from metajax.training.grid import stored_grid
 from metajax.training.score import Score
 
 SUPPORT_MEAN = Learner(
@@ -33,6 +35,7 @@ class Compared(NamedTuple):
     name: str
     scores: list[Score]  # one for each seed
     difference: Score  # from the first entry, episode by episode
+    spec: Spec | None = None  # without its seed and paths; the baseline has none
 
     @property
     def score(self) -> Score:
@@ -49,9 +52,12 @@ def compare(
 ) -> list[Compared]:
     """Score run folders on the first one's kind of episode, except for `choices`, as in `Trained.tasks`.
 
+    The folder of a sweep stands for all its runs.
+
     The last entry has learned nothing: the nearest centroid of the raw inputs, or the support set's mean target.
     """
-    trained = {str(path): open_run(path) for path in runs}
+    names = {folder: name for path in runs for folder, name in _folders(path).items()}
+    trained = {path: open_run(path) for path in names}
     first, *_ = trained.values()
     usual = first.spec.episodes
     choices = given(ways=None if first.spec.regression else usual.ways, shots=usual.shots) | given(**choices)
@@ -71,13 +77,17 @@ def compare(
         if seeds is None:
             groups.append((path, spec, seeds := {}))
         seeds[own_seed] = run.evaluate(episodes, seed=seed, **choices)
-    entries = [(name, list(seeds.values())) for name, _, seeds in groups]
+    entries = [(path, list(seeds.values())) for path, _, seeds in groups]
     name, baseline = ("support mean", SUPPORT_MEAN) if first.spec.regression else ("nearest centroid", protonet(PIXELS))
     if not isinstance(first.learner.score, OfBatch):  # which may be a loss that only its own outputs suit
         baseline = baseline._replace(score=first.learner.score, transductive=False)
     score = evaluate(baseline, {"embedding": {}, "head": {}}, first.tasks(**choices), episodes, key)
     entries.append((name, [first.in_own_units(score)]))
-    return [Compared(name, scores, _mean(scores).minus(_mean(entries[0][1]))) for name, scores in entries]
+    specs, reference = {path: spec for path, spec, _ in groups}, _mean(entries[0][1])
+    return [
+        Compared(names.get(path, path), scores, _mean(scores).minus(reference), specs.get(path))
+        for path, scores in entries
+    ]
 
 
 def as_rows(entries: Sequence[Compared]) -> list[list[str | float]]:
@@ -91,6 +101,19 @@ def as_rows(entries: Sequence[Compared]) -> list[list[str | float]]:
         cells = ["" if figure is None else round(unit * figure, digits) for figure in figures]
         rows.append([entry.name, len(entry.scores), *cells, "transductive" if score.transductive else "inductive"])
     return rows
+
+
+def _folders(path: str | PathLike[str]) -> dict[str, str]:
+    """The run folders that a path stands for, each with the name of its row."""
+    if not (grid := stored_grid(path)):
+        return {str(path): str(path)}
+    saved = {point: folder for point, folder in folders_in(path).items() if folder.has_checkpoint()}
+    if not saved:
+        raise InputError(f"{path} has no weights yet: none of its runs has saved a step.")
+    return {
+        str(folder.path): str(path) + f" {grid.setting}={rate}" * bool(grid.rates)
+        for (_, rate), folder in saved.items()
+    }
 
 
 def _mean(scores: list[Score]) -> Score:

@@ -78,12 +78,16 @@ class Layout(NamedTuple):
         return self._replace(rounds=1, micro_batch=self.rounds * self.micro_batch)
 
 
+def listed(devices: Devices) -> list[Any]:
+    if isinstance(devices, int) and not 0 < devices <= jax.device_count():
+        raise InputError(f"{devices} devices were asked for, but JAX has {jax.device_count()}.")
+    return jax.devices()[:devices] if devices is None or isinstance(devices, int) else list(devices)
+
+
 def plan(tasks: int, one_task: Tree, devices: Devices = None, micro_batch: int | None = None) -> Layout:
     """The fastest layout for the backend. `one_task` holds the arrays that a single task works on."""
     require_at_least(1, tasks=tasks, micro_batch=micro_batch)
-    if isinstance(devices, int) and not 0 < devices <= jax.device_count():
-        raise InputError(f"{devices} devices were asked for, but JAX has {jax.device_count()}.")
-    available = jax.devices()[:devices] if devices is None or isinstance(devices, int) else devices
+    available = listed(devices)
     if (devices is None or isinstance(devices, int)) and jax.process_count() == 1:
         available = available[:tasks]  # a device with no task would only be waited for
     each = math.ceil(tasks / len(available))

@@ -65,9 +65,9 @@ class Evaluator:
         self._held: list[tuple[int, Tree]] | None = None
         self._on_examples = self._compiled(self._learner)
 
-    def held(self) -> "Evaluator":
-        """Keep an iterable's episodes, so that every call scores the same ones."""
-        self._held = list(self._chunks())
+    def held(self, like: "Evaluator | None" = None) -> "Evaluator":
+        """Keep an iterable's episodes, or those that `like` has kept, so that every call scores the same ones."""
+        self._held = list((like or self)._chunks())
         return self
 
     def require_direction(self, params: Tree, state: Tree) -> None:
@@ -83,12 +83,13 @@ class Evaluator:
                 f"score=metajax.Metric({metric.name!r}, measure, higher_is_better=...)."
             )
 
-    def __call__(self, params: Tree, state: Tree = None) -> Score:
+    def __call__(self, params: Tree, state: Tree = None, key: Array | None = None) -> Score:
         params, state = self._spread.replicate((params, state))
+        key = self._key if key is None else key
         run_chunk, source = self._on_examples, self._source
         if worth_embedding(self._learner, params, source, self._episodes):
             run_chunk, source, state = self._on_embeddings, self._embed(params, state), None
-        arguments, results, first = self._spread.replicate((params, state, source, self._key)), [], 0
+        arguments, results, first = self._spread.replicate((params, state, source, key)), [], 0
         for count, fed in self._chunks():
             result = jax.device_get(run_chunk(*arguments, first, self._spread.replicate(fed)))
             results.append(jax.tree.map(lambda a: a[:count], result))  # noqa: B023 (called at once)

@@ -22,6 +22,7 @@ from metajax.training.program import Program
 
 PACKAGES = ("metajax", "jax", "flax", "optax", "numpy")
 KEPT_CHECKPOINTS = 2
+SWEEP_FILE = "sweep.json"  # in a folder of several runs
 Line = dict[str, float]  # of metrics.jsonl: a step and its figures
 
 
@@ -47,6 +48,8 @@ class RunFolder:
         self._frozen_saved = False
 
     def record(self) -> Record:
+        if (self.path / SWEEP_FILE).is_file():
+            raise InputError(f"{self.path} holds several runs. Name one of the folders in it, or compare them.")
         if not self.record_file.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.record_file.name}.")
         try:
@@ -98,7 +101,7 @@ class RunFolder:
             self._write(msgspec.structs.replace(stored, format=storage.FORMAT, settings=stored.settings | settings))
 
     def _locked(self) -> Any:
-        if self.record_file.exists():
+        if self.record_file.exists() or (self.path / SWEEP_FILE).exists():
             self.record()  # another program's file of that name is refused
         elif self.path.is_file() or any(self.path.glob("[!.]*")):
             raise InputError(f"{self.path} exists and is not a run folder. Choose a new or empty folder.")
