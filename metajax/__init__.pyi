@@ -67,10 +67,11 @@ from .training.devices import use_all_cores as use_all_cores
 from .training.embedding import embedded_tasks as embedded_tasks
 from .training.evaluate import evaluate as evaluate
 from .training.hosts import join_hosts as join_hosts
+from .training.loop import Run as Run
 from .training.meta_grad import meta_grad as meta_grad
 from .training.score import Score as Score
 from .training.setup import Setup as Setup
-from .training.train import Run as Run
+from .training.sweep import sweep as sweep
 from .training.train import train as train
 from .training.trainer import Progress as Progress
 from .training.trainer import Trainer as Trainer

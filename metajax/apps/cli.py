@@ -73,7 +73,7 @@ def chosen(file: Path | None, extra: tuple[str, ...], **named: Any) -> dict[str,
         if not value:
             raise click.BadParameter(f"expected a setting as NAME=VALUE, not {name!r}.", param_hint="--set")
         choices[name.replace("-", "_")] = value
-    if reserved := choices.keys() & {"out", "max_minutes", "progress_bar"}:
+    if reserved := choices.keys() & {"out", "max_minutes", "progress_bar", "seeds", "over"}:
         raise InputError(f"{reserved.pop()} is no setting of a run.")
     return choices
 
@@ -82,25 +82,41 @@ def chosen(file: Path | None, extra: tuple[str, ...], **named: Any) -> dict[str,
 @click.option("--out", required=True, type=Path, metavar="RUN", help="The run folder; an existing one resumes.")
 @SETTINGS
 @click.option("--max-minutes", type=click.FloatRange(min=0), help="Save and stop after this long.")
-def train(out: Path, max_minutes: float | None, **settings: Any) -> None:
+@click.option("--seeds", type=COUNT, help="Train this many seeds in one program, each in a folder inside RUN.")
+@click.option("--sweep", metavar="NAME=A,B,...", help="Likewise for these values of a rate, such as outer_rate.")
+def train(out: Path, max_minutes: float | None, seeds: int | None, sweep: str | None, **settings: Any) -> None:
     """Meta-train a method, keeping the weights that score best on validation classes."""
+    name, _, values = (sweep or "").partition("=")
+    if sweep is not None and not (name and values):
+        raise click.BadParameter(f"expected values as NAME=A,B,..., not {sweep!r}.", param_hint="--sweep")
     with running():
-        from metajax.core.metrics import decimals
+        from metajax.runs.sweeping import folders_in
         from metajax.training.folder import RunFolder
         from metajax.training.hosts import is_first
 
-        run = mj.recipes.train(out, max_minutes=max_minutes, progress_bar=True, **chosen(**settings))
-        pretraining = is_first() and not RunFolder(out).has_checkpoint()
-    if pretraining:
-        click.echo(f"{out}: stopped at step {run.step} of its pre-training. Run `metajax train --out {out}` to go on.")
-        return
+        choices = {"max_minutes": max_minutes, "progress_bar": True, **chosen(**settings)}
+        if seeds or sweep or folders_in(out):
+            over = {name.replace("-", "_"): values.split(",")} if sweep else None
+            runs = mj.recipes.sweep(out, seeds=seeds, over=over, **choices)  # type: ignore[arg-type]
+            lines = [summary(folder.path, runs[point]) for point, folder in folders_in(out).items() if point in runs]
+            stopped = "" if runs else "stopped in its pre-training"
+        else:
+            run = mj.recipes.train(out, **choices)
+            lines, pretraining = [summary(out, run)], is_first() and not RunFolder(out).has_checkpoint()
+            stopped = f"stopped at step {run.step} of its pre-training" * pretraining
+    click.echo(f"{out}: {stopped}. Run `metajax train --out {out}` to go on." if stopped else "\n".join(lines))
+
+
+def summary(out: Path, run: Any) -> str:
+    from metajax.core.metrics import decimals
+
     scores = [
         f"validation {name.removeprefix('val_')} {value:.{decimals(value, 4)}f}"
         for line in run.history
         for name, value in line.items()
         if line["step"] == run.best_step and name.startswith("val_")
     ]
-    click.echo(f"{out}: {run.step} steps; kept step {run.best_step} ({', '.join(scores) or 'no validation classes'})")
+    return f"{out}: {run.step} steps; kept step {run.best_step} ({', '.join(scores) or 'no validation classes'})"
 
 
 @main.command()
@@ -153,13 +169,15 @@ def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
 @main.command()
 @click.argument("runs", nargs=-1, required=True, type=Path, metavar="RUN...")
 @EPISODES
-@click.option("--format", "form", type=click.Choice(list(tabulate.FORMATS)), default="markdown")
+@click.option("--format", "form", type=click.Choice([*tabulate.FORMATS, "latex"]), default="markdown")
 def compare(runs: tuple[Path, ...], form: str, **choices: Any) -> None:
     """Score runs on the same episodes, against the first. Those that differ only in seed share a row."""
     with running():
         from metajax.runs.comparing import as_rows
+        from metajax.runs.latex import as_paper_table
 
-        click.echo(tabulate.FORMATS[form](as_rows(mj.recipes.compare(runs, **choices))))
+        entries = mj.recipes.compare(runs, **choices)
+        click.echo(as_paper_table(entries) if form == "latex" else tabulate.FORMATS[form](as_rows(entries)))
 
 
 @main.command()

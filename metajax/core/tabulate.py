@@ -42,11 +42,8 @@ def as_markdown(rows: Rows) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
 
 
-def as_latex(rows: Rows) -> str:
-    header, *body = (
-        " & ".join(printable(cell).translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in rows
-    )
-    return "\n".join([rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", header, r"\hline", *body, r"\end{tabular}"])
+def latex_text(cell: str | float) -> str:
+    return printable(cell).translate(str.maketrans(LATEX))
 
 
-FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
+FORMATS = {"markdown": as_markdown, "csv": as_csv}

@@ -10,6 +10,7 @@ from .inputs.images import with_channels as with_channels
 from .samplers.hard import hard_tasks as hard_tasks
 from .samplers.listed import Listed as Listed
 from .samplers.listed import padded as padded
+from .samplers.minibatches import minibatches as minibatches
 from .samplers.mixture import mixture as mixture
 from .samplers.sampling import episodes as episodes
 from .samplers.sampling import regression_episodes as regression_episodes

@@ -174,6 +174,7 @@ class Parts(Method, frozen=True):
     """Describe a line drawing by which of `width` learned parts lie where."""
 
     name = "parts"
+    title = "Parts"
     fixed_ways = has_network = False
     # Chosen on held-out background alphabets of Omniglot. A folder of drawings is read in colour, like photos.
     defaults = table(

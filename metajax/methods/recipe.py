@@ -43,6 +43,7 @@ class Method(msgspec.Struct, frozen=True):
 
     Attributes:
         name: what `--method` calls it. The first line of the docstring is what `metajax list` says of it.
+        title: what a paper's table calls it, if not its name.
         defaults: for each kind of data that it supports, any settings that differ from the usual ones.
         fixed_ways: whether the model has one output for each way.
         has_network: whether it takes its model from `Task.network`.
@@ -50,6 +51,7 @@ class Method(msgspec.Struct, frozen=True):
     """
 
     name: ClassVar[str]
+    title: ClassVar[str]
     defaults: ClassVar[Defaults] = {kind: {} for kind in get_args(Kind)}
     fixed_ways: ClassVar[bool] = True
     has_network: ClassVar[bool] = True

@@ -160,6 +160,7 @@ class SimpleShot(_Baseline, frozen=True):
     """Pre-train, then take the nearest mean of centred features."""
 
     name = "simple-shot"
+    title = "SimpleShot"
     fixed_ways = False
 
     def learner(self, task: Task) -> Learner:
@@ -177,6 +178,7 @@ class BaselinePlusPlus(_NewHead, frozen=True):
     """Pre-train, then fit a cosine classifier."""
 
     name = "baseline-plus-plus"
+    title = "Baseline++"
     fixed_ways = False
 
     def learner(self, task: Task) -> Learner:
@@ -188,6 +190,7 @@ class FineTune(_NewHead, frozen=True):
     """Pre-train, then train every weight on the task."""
 
     name = "fine-tune"
+    title = "Fine-tuning"
 
     def learner(self, task: Task) -> Learner:
         return fine_tune(task.network(None), task.classes, task.ways, stable_sgd(self.inner_rate), self.test_steps)
@@ -197,6 +200,7 @@ class MultiTask(_NewHead, frozen=True):
     """Train under a head for each task, then fit a new head."""
 
     name = "multi-task"
+    title = "Multi-task"
 
     def learner(self, task: Task) -> Learner:
         return multi_task(task.network(None), task.classes, task.ways, stable_sgd(self.inner_rate), self.test_steps)

@@ -1,5 +1,6 @@
 from .cloze import ClozeEncoder as ClozeEncoder
 from .conv4 import Conv4 as Conv4
+from .lenet import LeNet as LeNet
 from .mlp import MLP as MLP
 from .resnet12 import ResNet12 as ResNet12
 from .wrappers import in_bfloat16 as in_bfloat16

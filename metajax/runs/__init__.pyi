@@ -6,6 +6,7 @@ from .record import lasting as lasting
 from .resolving import resolve as resolve
 from .resolving import setup as setup
 from .spec import Spec as Spec
+from .sweeping import sweep as sweep
 from .trained import Trained as Trained
 from .trained import open_run as open_run
 from .training import train as train

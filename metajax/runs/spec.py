@@ -48,7 +48,7 @@ USUAL: dict[str, Flat] = {  # where a method says nothing
     "text": {"model": "cloze", "width": 128},
 }
 OPTIONAL_IN_FORMAT_1 = {"adapt", "inner", "gradient", "learn", "proximal", "solver_steps", "test_steps"}
-OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head"}
+OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head", "damping"}
 
 
 class Source(msgspec.Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from metajax.runs.spec import Spec
 from metajax.runs.trained import open_run
 from metajax.training import hosts
 from metajax.training.folder import RunFolder
+from metajax.training.setup import Setup
 from metajax.training.train import Run
 
 
@@ -30,9 +32,7 @@ def train(
 ) -> Run:
     """Train `method` on `data` in the folder `out`. A run that is there supplies what is not chosen."""
     spec = spec_for(out, method, data, **choices)
-    return _train(
-        spec, RunFolder(out), None if max_minutes is None else time.monotonic() + 60 * max_minutes, progress_bar
-    )
+    return _train(spec, RunFolder(out), time_limit(max_minutes), progress_bar)
 
 
 def spec_for(
@@ -64,7 +64,23 @@ def _first(folder: RunFolder) -> RunFolder:
     return RunFolder(f"{folder.path.resolve()}-pretrained")
 
 
-def _train(spec: Spec, folder: RunFolder, deadline: float | None, progress_bar: bool | None) -> Run:
+def time_limit(max_minutes: float | None) -> Callable[[], float | None]:
+    """A function that gives the minutes that are left."""
+    began = time.monotonic()
+    return lambda: None if max_minutes is None else max_minutes - (time.monotonic() - began) / 60
+
+
+def _train(spec: Spec, folder: RunFolder, left: Callable[[], float | None], progress_bar: bool | None) -> Run:
+    ready = prepared(spec, folder, left, progress_bar)
+    return (
+        ready if isinstance(ready, Run) else ready[0].train(**ready[1], max_minutes=left(), progress_bar=progress_bar)
+    )
+
+
+def prepared(
+    spec: Spec, folder: RunFolder, left: Callable[[], float | None], progress_bar: bool | None
+) -> tuple[Setup, dict[str, Any]] | Run:
+    """The setup, and the arguments that tie it to the folder. If time ends its pre-training first, that run."""
     resumed, settings = folder.has_checkpoint(), recorded(spec, folder)
     pretrained: str | Path | None = None if resumed else spec.pretrained or None
     if spec.pretraining and not (resumed or pretrained):
@@ -75,7 +91,7 @@ def _train(spec: Spec, folder: RunFolder, deadline: float | None, progress_bar: 
             stored = read_spec(_first(folder))
             if differences := stored.differences(spec.pretraining):
                 raise _first(folder).conflict(differences)
-        run = _train(spec.pretraining, _first(folder), deadline, progress_bar)
+        run = _train(spec.pretraining, _first(folder), left, progress_bar)
         if run.step < spec.pretraining.outer.steps:
             return run
         pretrained = _first(folder).path
@@ -88,12 +104,10 @@ def _train(spec: Spec, folder: RunFolder, deadline: float | None, progress_bar: 
         if splits := open_for_run(spec).splits:
             Seen.of(splits.train).save(folder.path)
 
-    return setup.train(
-        folder=folder.path,
-        settings=settings,
+    return setup, {
+        "folder": folder.path,
+        "settings": settings,
         # The checkpoint replaces these. They only spare a resumed run the folder that it once started from.
-        params=open_run(folder.path).params if resumed and spec.method.pretraining else None,
-        callbacks=[lambda event: record_classes()],
-        max_minutes=None if deadline is None else (deadline - time.monotonic()) / 60,
-        progress_bar=progress_bar,
-    )
+        "params": open_run(folder.path).params if resumed and spec.method.pretraining else None,
+        "callbacks": [lambda event: record_classes()],
+    }

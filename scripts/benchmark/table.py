@@ -39,6 +39,15 @@ def backbone_table(results):
     return as_markdown(rows)
 
 
+def hypergradient_table(results):
+    rows = [["workload", "metajax, ms", "fastest PyTorch, ms", "ratio", "relative difference of the gradients"]]
+    for name, result in results["workloads"].items():
+        ours, (variant, theirs) = result["ms"], min(result["pytorch_ms"].items(), key=lambda item: item[1])
+        times = f"{ours:.3g}", f"{theirs:.3g} ({variant})", f"{theirs / ours:.2f}x"
+        rows.append([name, *times, f"{result['difference']:.0e}"])
+    return f"{as_markdown(rows)}\n\nMeasured on {results['machine']}."
+
+
 def interface_tables(results):
     commands = [["command", "seconds"], *([name, f"{s:.2f}"] for name, s in results["commands"].items())]
     methods = [["method, on Omniglot", *(f"{what}, ms" for what in results["methods"]["maml"])]]

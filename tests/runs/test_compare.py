@@ -36,4 +36,4 @@ def test_names_stay_text_in_every_format():
     rows = [["run", "x"], ["-a|<b>_100%\\\n", -1.5]]
     assert tabulate.as_markdown(rows).splitlines()[2] == r"| -a\|\<b\>\_100%\\\\n | -1.5 |"
     assert tabulate.as_csv(rows).splitlines()[1] == r"'-a|<b>_100%\\n,-1.5"
-    assert r"-a\textbar{}\textless{}b\textgreater{}\_100\%\textbackslash{}" in tabulate.as_latex(rows)
+    assert r"-a\textbar{}\textless{}b\textgreater{}\_100\%\textbackslash{}" in tabulate.latex_text(rows[1][0])

@@ -129,7 +129,7 @@ def test_an_implicit_inner_loop_has_the_true_hypergradient(float64):
 
     assert_close(jax.grad(end, (0, 1))(3.0, 2.0, mj.gradients.implicit(2.0)), (-5 / 25, 2 / 5))
     with pytest.raises(mj.InputError, match="outer_loss"):
-        jax.grad(end)(3.0, 2.0, mj.gradients.reptile())
+        jax.grad(end, 1)(3.0, 2.0, mj.gradients.reptile())
 
 
 def test_mini_batches_of_any_tree():

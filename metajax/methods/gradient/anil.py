@@ -25,6 +25,7 @@ class Anil(WholeModel, frozen=True):
     """MAML that adapts only the head."""
 
     name = "anil"
+    title = "ANIL"
     defaults = by_kind(
         DEFAULTS, {"adapt": "head", "inner_steps": 3, "test_steps": 5}, characters={"inner_rate": 0.1, "steps": 2_500}
     )
@@ -34,4 +35,5 @@ class Boil(WholeModel, frozen=True):
     """MAML that adapts only the body."""
 
     name = "boil"
+    title = "BOIL"
     defaults = by_kind(DEFAULTS, {"adapt": "body", "zero_head": False}, characters={"inner_rate": 0.5, "steps": 3_000})

@@ -29,12 +29,13 @@ class GradientMethod(Normalised, frozen=True):
 
     adapt: str = "all"  # all, head, body, paths with commas between them, low-rank:RANK or scale-and-shift
     inner: Inner = "sgd"
-    gradient: str = "unrolled"  # or checkpointed, truncated:STEPS, first-order, implicit or reptile
+    gradient: str = "unrolled"  # or checkpointed, nested, truncated:STEPS, first-order, implicit or reptile
     inner_rate: Amount = 0.1
     inner_steps: Whole = 1
     test_steps: Whole | None = None
     proximal: Amount = 0.0
     solver_steps: Whole = 5
+    damping: Amount = 0.0
 
     def choices(self) -> dict[str, Any]:
         """As `gradient_based` takes them."""
@@ -62,10 +63,11 @@ class GradientMethod(Normalised, frozen=True):
 
     def _gradient(self) -> gradients.Gradient:
         if self.gradient == "implicit":
-            return gradients.implicit(self.proximal, self.solver_steps)
+            return gradients.implicit(self.proximal, self.solver_steps, self.damping)
         named = {
             "unrolled": gradients.unrolled(),
             "checkpointed": gradients.unrolled(checkpoint=True),
+            "nested": gradients.unrolled(checkpoint="nested"),
             "first-order": gradients.first_order(),
             "reptile": gradients.reptile(),
         }

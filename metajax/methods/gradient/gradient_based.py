@@ -85,6 +85,11 @@ def gradient_based(
             "Implicit and Reptile gradients ignore the path of the inner loop, so they can train neither a "
             "learned rule nor a multi-step loss. Use an unrolled, truncated or first-order gradient."
         )
+    if not gradient.learns_start and isinstance(adapt, str) and adapt == "all":
+        raise InputError(
+            "With neither proximal nor damping above 0, an implicit gradient does not reach the weights that adapt, "
+            "so nothing is meta-learned. Set one of them, or adapt only a part of the model."
+        )
     if learn is None and not (rule.init or adapter.has_params):
         raise InputError("With learn=None, and neither a learned rule nor adapters, nothing is meta-learned.")
 

@@ -24,16 +24,19 @@ def imaml(
     steps: int = 16,
     proximal: float = 2.0,
     solver_steps: int = 5,
+    damping: float = 0.0,
     **options: Any,
 ) -> Learner:
     """MAML whose gradient needs only where the inner loop ends. `options` go to `gradient_based`."""
-    return gradient_based(model, loss, inner, steps, gradient=gradients.implicit(proximal, solver_steps), **options)
+    gradient = gradients.implicit(proximal, solver_steps, damping)
+    return gradient_based(model, loss, inner, steps, gradient=gradient, **options)
 
 
 class Imaml(WholeModel, frozen=True):
     """MAML by implicit gradients; a classifier adapts its head unless adapt=all."""
 
     name = "imaml"
+    title = "iMAML"
     # The gradient assumes a converged inner loop, which a few steps give for a head but not for a whole Conv4.
     defaults = by_kind(
         by_kind(DEFAULTS, {"adapt": "head", "inner": "stable-sgd", "gradient": "implicit"}),

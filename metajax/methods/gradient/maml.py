@@ -37,12 +37,14 @@ class Maml(WholeModel, frozen=True):
     """Learn an initialisation, through the inner steps."""
 
     name = "maml"
+    title = "MAML"
 
 
 class FirstOrderMaml(WholeModel, frozen=True):
     """MAML without second derivatives."""
 
     name = "fomaml"
+    title = "First-order MAML"
     defaults = by_kind(
         DEFAULTS,
         {"gradient": "first-order"},

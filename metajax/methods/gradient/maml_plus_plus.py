@@ -51,6 +51,7 @@ class MamlPlusPlus(WholeModel, frozen=True):
     """MAML with rates learned for each layer and step, and a loss after every step."""
 
     name = "maml-plus-plus"
+    title = "MAML++"
     defaults = by_kind(
         DEFAULTS,
         {"inner": "layer-rates", "inner_steps": 3, "test_steps": 3},

@@ -31,6 +31,7 @@ class MetaLstm(WholeModel, frozen=True):
     """An LSTM learns the inner steps, from a learned initialisation."""
 
     name = "meta-lstm"
+    title = "Meta-LSTM"
     defaults = by_kind(
         DEFAULTS,
         {"inner": "lstm", "gradient": "first-order", "inner_steps": 2, "test_steps": 2},

@@ -23,6 +23,7 @@ class MetaSgd(WholeModel, frozen=True):
     """MAML with a learned rate for every weight."""
 
     name = "meta-sgd"
+    title = "Meta-SGD"
     defaults = by_kind(
         DEFAULTS, {"inner": "learned-rates", "inner_steps": 1, "test_steps": 1}, characters={"steps": 4_000}
     )

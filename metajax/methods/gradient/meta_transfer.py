@@ -46,6 +46,7 @@ class MetaTransfer(GradientMethod, frozen=True):
     """Pre-train, then meta-learn a scale and a shift for each frozen kernel."""
 
     name = "meta-transfer"
+    title = "Meta-Transfer Learning"
     pretraining = "simple-shot"
     defaults = by_kind(
         by_kind(SUPERVISED, {"adapt": "head/*", "inner": "stable-sgd", "inner_rate": 0.01, "inner_steps": 20}),

@@ -59,6 +59,7 @@ class ProtoMaml(GradientMethod, frozen=True):
     """First-order MAML from a head made of the class means."""
 
     name = "proto-maml"
+    title = "Proto-MAML"
     fixed_ways = False
     defaults = by_kind(
         embedding_method.BY_DISTANCE,

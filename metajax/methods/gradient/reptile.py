@@ -37,6 +37,7 @@ class Reptile(WholeModel, frozen=True):
     """Move the initialisation towards each task's solution."""
 
     name = "reptile"
+    title = "Reptile"
     # Labels are shuffled, so all that Reptile could teach a classifier's head is noise. It stays at zero.
     defaults = by_kind(
         DEFAULTS,

@@ -101,6 +101,7 @@ class InContext(EmbeddingMethod, frozen=True):
     """A transformer reads the support set, and answers with no weight update."""
 
     name = "in-context"
+    title = "In-context"
     defaults = table(
         ("model", "width", "norm", "train_ways", "queries", "layers", "heads", "outer_rate", "steps", "tasks_per_step"),
         regression=("mlp", 64, "support", 0, 10, 3, 4, 2e-3, 10_000, 16),

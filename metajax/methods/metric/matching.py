@@ -81,6 +81,7 @@ class Matching(EmbeddingMethod, frozen=True):
     """Attend over the support examples."""
 
     name = "matching"
+    title = "Matching Networks"
     defaults = by_kind(DEFAULTS, characters={"steps": 1_200})
 
     full_context: bool = False

@@ -34,6 +34,7 @@ class Protonet(EmbeddingMethod, frozen=True):
     """Classify by the nearest class mean."""
 
     name = "protonet"
+    title = "Prototypical Networks"
     defaults = BY_DISTANCE
 
     tempered: bool = False

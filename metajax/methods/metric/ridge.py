@@ -45,6 +45,7 @@ class Ridge(EmbeddingMethod, frozen=True):
     """Fit a linear classifier in closed form (R2-D2)."""
 
     name = "ridge"
+    title = "R2-D2"
     defaults = by_kind(DEFAULTS, characters={"steps": 500})
 
     def learner(self, task: Task) -> MetricLearner:

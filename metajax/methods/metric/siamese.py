@@ -95,6 +95,7 @@ class Siamese(EmbeddingMethod, frozen=True):
     """Learn whether two examples are of one class."""
 
     name = "siamese"
+    title = "Siamese Networks"
     defaults = by_kind(DEFAULTS, characters={"steps": 1_000})
 
     loss: PairLoss = "verification"

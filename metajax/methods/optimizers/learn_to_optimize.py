@@ -56,7 +56,7 @@ def learn_to_optimize(
             problem.loss, rule, steps, gradient=gradient if isinstance(gradient, Gradient) else FIRST_ORDER
         )
         loop_key, last_key = jax.random.split(key)
-        end = loop.run(at[0], data, loop_key, rule_params=params, rule_state=at[1])
+        end = loop.descend(at[0], data, loop_key, rule_params=params, rule_state=at[1])
         return jnp.append(end.losses[1:], problem.loss(end.weights, data, last_key)), end[:2]
 
     def fresh(params: Tree, instance: Tree) -> Tree:

@@ -21,13 +21,14 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from metajax.models.ops import winograd
+from metajax.models.ops import banded, winograd
 
 ROLES = ("input", "kernel", "output")
 FEW_CHANNELS = 8  # below this, XLA's kernel wastes its vector lanes
 MANY_TAPS = 49  # above this, slicing out patches costs more than it saves
 WINOGRAD_CHANNELS, WINOGRAD_PRODUCTS = 32, 5e7  # below either, it saves too little to be worth compiling
 WINOGRAD_POSITIONS = 32  # for each channel. With fewer, transforming the kernel costs more than is saved
+BANDED_TAPS, BANDED_WIDTH, BANDED_CHANNELS = 25, 32, 16  # at least, at most and at most
 PART_ROWS, MOST_PARTS = 2_000, 64
 CHUNK_BYTES = 1 << 20
 
@@ -131,6 +132,14 @@ def _suits_winograd(x: Array, outputs: int, geometry: Geometry) -> bool:
     return plain and narrow >= WINOGRAD_CHANNELS and large
 
 
+def _suits_bands(a: Array, b: Array, unknown: str, geometry: Geometry) -> bool:
+    kernel = _shape(a, b, unknown, geometry) if unknown == "kernel" else (a if unknown == "input" else b).shape
+    narrow, wide = sorted(kernel[-2:])
+    plain = len(geometry.window) == 2 and {*geometry.strides, *geometry.dilation} == {1}
+    small = narrow < FEW_CHANNELS and wide <= BANDED_CHANNELS and geometry.space[-1] <= BANDED_WIDTH
+    return plain and small and math.prod(geometry.window) >= BANDED_TAPS
+
+
 def _in_chunks(x: Array, geometry: Geometry, copies: int, *others: Array) -> list[Array]:
     """With a leading axis over chunks that stay in cache when each position is copied `copies` times."""
     position = x.shape[-1] * x.dtype.itemsize
@@ -194,6 +203,10 @@ def _kernel(x: Array, g: Array, geometry: Geometry) -> Array:
 def _on_cpu(a: Array, b: Array, *, unknown: str, geometry: Geometry) -> Array:
     if math.prod(geometry.window) > MANY_TAPS or 0 in (a.size, b.size, *geometry.output_space):
         return _by_xla(a, b, unknown=unknown, geometry=geometry)
+    if _suits_bands(a, b, unknown, geometry):
+        return _solved(
+            lambda x, k, _: banded.convolve(x, k, geometry.padding), a, b, unknown=unknown, geometry=geometry
+        )
     return {"input": _input, "kernel": _kernel, "output": _output}[unknown](a, b, geometry)
 
 
