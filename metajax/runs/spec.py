@@ -56,7 +56,7 @@ OVER_BACKBONE: dict[str, Flat] = {
     "whole": {"steps": 200, "outer_rate": 2e-5, "tasks_per_step": 2, "queries": 2},
 }
 OPTIONAL_IN_FORMAT_1 = {"adapt", "inner", "gradient", "learn", "proximal", "solver_steps", "test_steps"}
-OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head"}
+OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head", "damping"}
 OPTIONAL_IN_FORMAT_1 |= {"backbone", "revision", "tune", "rank"}
 
 
