@@ -1,12 +1,14 @@
 """What a trust-region optimizer asks of a step's samples, as means over its tasks."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import optax
 from jax import Array
 
 from metajax.core.adapters import fill
+from metajax.core.batches import leading_size
 from metajax.core.errors import InputError
 from metajax.core.learner import Surrogate
 from metajax.core.types import Tree
@@ -21,33 +23,37 @@ STAND_INS: Functions = {"surrogate_fn": lambda learned: (optax.tree.norm(learned
 def surrogate_functions(
     surrogate: Surrogate | None, learned: Tree, frozen: Tree, samples: Tree, devices: Devices, micro_batch: int | None
 ) -> Functions:
-    """`surrogate_fn(learned) -> (loss, divergence)`, and `curvature_fn(v)`: the divergence's Hessian times `v`."""
+    """The optimizer's extra arguments, for a step at the parameters `learned`.
+
+    `surrogate_fn(other parameters)` is the loss and the divergence there. `curvature_fn(v)` is the
+    divergence's Hessian times `v`.
+    """
     if surrogate is None:
         return {}
     if not jax.tree.leaves(samples):
         raise InputError("The loss of a learner with a surrogate must return what it drew, as Aux(samples=...).")
-    count = len(jax.tree.leaves(samples)[0])
+
+    count = leading_size(samples, "Every array of the samples needs the same leading task axis.")
     layout = plan(count, (learned, frozen, jax.tree.map(lambda a: a[0], samples)), devices, micro_batch)
 
-    def replayed(learned: Tree, frozen: Tree, samples: Tree, indices: Array) -> tuple[Array, Tree]:
-        losses, outputs = vmap_tasks(lambda own: surrogate.replay(fill(learned, frozen), own), samples)
-        return _share_of_mean(losses, indices, count), outputs
+    def mean(function: Callable[..., Tree], *shared: Tree) -> Tree:
+        def share(shared: Tree, samples: Tree, indices: Array) -> tuple[Tree, None]:
+            each = vmap_tasks(partial(function, *shared), samples)
+            return jax.tree.map(lambda a: _share_of_mean(a, indices, count), each), None
 
-    def divergence(outputs: Tree, samples: Tree, indices: Array) -> Array:
-        return _share_of_mean(vmap_tasks(surrogate.divergence, outputs, samples), indices, count)
+        return reduce_tasks(share, shared, samples, layout)[0]
 
-    def measured(shared: Tree, samples: Tree, indices: Array) -> tuple[Tree, None]:
-        loss, outputs = replayed(*shared, samples, indices)
-        return (loss, divergence(outputs, samples, indices)), None
+    def measured(learned: Tree, frozen: Tree, samples: Tree) -> tuple[Array, Array]:
+        loss, outputs = surrogate.replay(fill(learned, frozen), samples)
+        return loss, surrogate.divergence(outputs, samples)
 
-    def curvature(shared: Tree, samples: Tree, indices: Array) -> tuple[Tree, None]:
+    def curvature(learned: Tree, frozen: Tree, v: Tree, samples: Tree) -> Tree:
         # The divergence has no slope here, so its Hessian is JᵀMJ, which needs no second derivative of the outputs.
-        learned, frozen, v = shared
-        outputs, forward = jax.linearize(lambda learned: replayed(learned, frozen, samples, indices)[1], learned)
-        _, bent = jax.jvp(jax.grad(lambda outputs: divergence(outputs, samples, indices)), [outputs], [forward(v)])
-        return jax.linear_transpose(forward, learned)(bent)[0], None
+        outputs, forward = jax.linearize(lambda learned: surrogate.replay(fill(learned, frozen), samples)[1], learned)
+        _, bent = jax.jvp(jax.grad(lambda outputs: surrogate.divergence(outputs, samples)), [outputs], [forward(v)])
+        return jax.linear_transpose(forward, learned)(bent)[0]
 
     return {
-        "surrogate_fn": lambda moved: reduce_tasks(measured, (moved, frozen), samples, layout)[0],
-        "curvature_fn": lambda v: reduce_tasks(curvature, (learned, frozen, v), samples, layout)[0],
+        "surrogate_fn": lambda other: mean(measured, other, frozen),
+        "curvature_fn": partial(mean, curvature, learned, frozen),
     }

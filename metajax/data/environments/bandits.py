@@ -14,7 +14,7 @@ class Bandit:
     """An episode is one pull. The parameters are each arm's chance of paying 1, and there is nothing to observe."""
 
     def reset(self, key: Array, chances: Array) -> tuple[Array, None]:
-        return jnp.zeros(1), None
+        return jnp.ones(1), None  # not 0, at which a fresh network's hidden units have no gradient
 
     def step(self, key: Array, state: None, arm: Array, chances: Array) -> tuple[Any, ...]:
         return *self.reset(key, chances), jax.random.bernoulli(key, chances[arm]).astype(float), jnp.array(True), {}

@@ -8,10 +8,8 @@ import jax
 from jax import Array
 
 from metajax.core.learner import Learner
-from metajax.core.metrics import Metric
+from metajax.core.metrics import RETURN, Metric
 from metajax.core.types import Metrics, Tree
-
-RETURN = Metric("return", higher_is_better=True)
 
 
 class Behaviour(NamedTuple):

@@ -41,7 +41,8 @@ def maml_rl(
     steps: int = 1,
     *,
     trajectories: int = 20,
-    discount: float = 0.99,
+    discount: float = 1.0,
+    advantage_decay: float = 1.0,
     trace_decay: float = 1.0,
     test_steps: int | None = None,
     test_trajectories: int | None = None,
@@ -53,7 +54,7 @@ def maml_rl(
 
         tasks = mj.data.navigation()
         policy = mj.models.MLP(2, (64, 64), head_init=jax.nn.initializers.zeros)
-        learner = mj.maml_rl(tasks, policy, optax.sgd(2e-4))
+        learner = mj.maml_rl(tasks, policy, optax.sgd(3e-4))
         run = mj.train(learner, tasks, mj.trpo(0.01), steps=100, tasks_per_step=20)
 
     Args:
@@ -61,6 +62,7 @@ def maml_rl(
             that starts at zero learns much sooner.
         inner: it descends minus the return of an episode, so its rate must suit the size of the rewards.
         trajectories: the episodes that estimate each gradient.
+        advantage_decay: λ of generalised advantage estimation. Below 1, it trusts a linear baseline for less variance.
         trace_decay: 1 keeps all the sampling terms of the meta-gradient. Less is biased, and has less variance.
         test_steps: go on for this many steps in testing, to show the `returns` after each.
         test_trajectories: in place of `trajectories`, in testing.
@@ -69,7 +71,7 @@ def maml_rl(
     require_at_least(0, steps=steps)
     require_at_least(steps, test_steps=test_steps)
     require_at_least(1, trajectories=trajectories, test_trajectories=test_trajectories)
-    policy_gradient.require_share(discount=discount, trace_decay=trace_decay)
+    policy_gradient.require_share(discount=discount, advantage_decay=advantage_decay, trace_decay=trace_decay)
     environment, network, rule = tasks.environment, as_network(model), as_rule(inner)
     test_steps, test_trajectories = test_steps or steps, test_trajectories or trajectories
 
@@ -78,7 +80,8 @@ def maml_rl(
         x = jax.vmap(environment.reset, (0, None))(jax.random.split(reset_key, 2), task)[0]
         actions = actions_in(environment.action_space(task))
         weights = {"model": network.init(model_key, x), **actions.weights()}
-        _require_policy(*jax.eval_shape(network.apply, weights["model"], x), actions.outputs)
+        outputs, statistics = jax.eval_shape(network.apply, weights["model"], x)
+        _require_policy(outputs, statistics, actions.outputs)
         return {"weights": weights, "rule": rule.init(rule_key, weights) if rule.init else {}}
 
     def policy(weights: Tree, observations: Tree) -> Distribution:
@@ -91,7 +94,9 @@ def maml_rl(
     def explore(weights: Tree, task: Tree, key: Array, count: int) -> Experience:
         weights = lax.stop_gradient(weights)
         rollouts = roll_out(environment, task, lambda _, x: (None, policy(weights, x)), key, count, tasks.horizon)
-        return policy_gradient.with_advantages(rollouts, discount, as_vectors(rollouts.observations, 2))
+        return policy_gradient.with_advantages(
+            rollouts, discount, as_vectors(rollouts.observations, 2), advantage_decay
+        )
 
     def objective(weights: Tree, experience: Experience, _: Array) -> Array:
         return -expected_return(policy_along(weights, experience.rollouts), experience, trace_decay)
@@ -133,7 +138,8 @@ def maml_rl(
 
     def predict(adapted: Tree, observations: Tree) -> Array:
         weights, task = adapted
-        return jax.vmap(actions_in(environment.action_space(task)).action)(policy(weights, observations).choose(0))
+        likeliest = policy(weights, observations).choose(noise=jnp.zeros(()))
+        return jax.vmap(actions_in(environment.action_space(task)).action)(likeliest)
 
     return Agent(
         init=init,
@@ -164,17 +170,19 @@ class MamlTrpo(Method, frozen=True):
     """
 
     name = "maml-trpo"
+    title = "MAML with TRPO"
     defaults = table(
         ("inner_rate", "width", "steps", "tasks_per_step", "outer_rate", "validate_every", "validation_episodes"),
-        control=(0.001, 64, 200, 20, 0.02, 25, 100),
-        bandits=(5.0, 8, 100, 100, 0.01, 25, 500),
+        control=(3e-4, 64, 400, 12, 0.03, 50, 150),
+        bandits=(5.0, 16, 100, 100, 0.02, 25, 2_000),
     )
-    inner_rate: Amount = 0.001
+    inner_rate: Amount = 3e-4
     inner_steps: Whole = 1
     test_steps: Whole = 3
     trajectories: Count = 20
     test_trajectories: Count = 40
-    discount: Amount = 0.99
+    discount: Amount = 1.0
+    advantage_decay: Amount = 0.9
     trace_decay: Amount = 1.0
 
     def learner(self, task: Task) -> Agent:
@@ -190,6 +198,7 @@ class MamlTrpo(Method, frozen=True):
             self.inner_steps,
             trajectories=self.trajectories,
             discount=self.discount,
+            advantage_decay=self.advantage_decay,
             trace_decay=self.trace_decay,
             test_steps=max(self.test_steps, self.inner_steps),
             test_trajectories=self.test_trajectories,

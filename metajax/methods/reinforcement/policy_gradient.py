@@ -27,14 +27,22 @@ class Experience(NamedTuple):
     advantages: Array  # [steps, episodes]; zero once the episode has ended
 
 
-def with_advantages(rollouts: Rollouts, discount: float, features: Array | None = None) -> Experience:
-    """Aₜ = γᵗ(Gₜ − b(sₜ)), where b is linear in powers of the time and of `features[steps, episodes, :]`."""
+def with_advantages(
+    rollouts: Rollouts, discount: float, features: Array | None = None, decay: float = 1.0
+) -> Experience:
+    """Aₜ = γᵗ Σₖ (γ·decay)ᵏ δₜ₊ₖ, with δₜ = rₜ + γb(sₜ₊₁) − b(sₜ) (Schulman et al. 2016).
+
+    The baseline b is linear in powers of the time and of `features[steps, episodes, :]`. With a `decay` of 1, the sum
+    is the return to come less b(sₜ), which is unbiased however poor b is.
+    """
     steps, episodes = rollouts.rewards.shape
     to_go = _decaying_sums(rollouts.rewards, discount, reverse=True)
     time = jnp.linspace(-1, 1, steps)[:, None, None] ** jnp.arange(4)
     columns = [jnp.broadcast_to(time, (steps, episodes, 4)), *([] if features is None else [features, features**2])]
     baseline = _held_out_fit(jnp.concatenate(columns, -1) * rollouts.running[..., None], to_go)
-    return Experience(rollouts, discount ** jnp.arange(steps)[:, None] * (to_go - baseline))
+    errors = rollouts.rewards + discount * jnp.pad(baseline[1:], [(0, 1), (0, 0)]) - baseline
+    advantages = _decaying_sums(errors, discount * decay, reverse=True)
+    return Experience(rollouts, discount ** jnp.arange(steps)[:, None] * advantages)
 
 
 def expected_return(policy: Distribution, experience: Experience, trace_decay: float = 0.0) -> Array:

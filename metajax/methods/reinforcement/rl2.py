@@ -26,7 +26,7 @@ from metajax.methods.reinforcement.rollouts import Rollouts, as_vectors, roll_ou
 from metajax.methods.reinforcement.trials import Percept, Trial
 
 
-def rl2(tasks: Environments, episodes: int, cell: Any = None, *, trials: int = 8, discount: float = 0.99) -> Agent:
+def rl2(tasks: Environments, episodes: int, cell: Any = None, *, trials: int = 8, discount: float = 1.0) -> Agent:
     """Learn a recurrent policy that adapts within a trial of `episodes` episodes. Its score is their total return.
 
         tasks = mj.data.bandits(arms=5)
@@ -93,16 +93,17 @@ class Rl2(Method, frozen=True):
     """Reinforcement learning: a recurrent policy that adapts in its memory."""
 
     name = "rl2"
+    title = "RL²"
     has_network = False
     defaults = table(
         ("trial_episodes", "steps", "tasks_per_step", "outer_rate", "validate_every", "validation_episodes"),
         control=(2, 1_000, 8, 3e-3, 100, 100),
-        bandits=(10, 5_000, 32, 3e-3, 500, 5_000),
+        bandits=(10, 6_000, 32, 8e-3, 1_000, 10_000),
     )
     trial_episodes: Count = 2
     trials: Count = 8
     width: Count = 32
-    discount: Amount = 0.99
+    discount: Amount = 1.0
 
     def learner(self, task: Task) -> Agent:
         import flax.linen as nn

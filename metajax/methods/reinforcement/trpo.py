@@ -21,7 +21,7 @@ BACKTRACK = 0.8
 class TrustRegion(NamedTuple):
     """The state of `trpo`, which also tells how its last step went."""
 
-    count: Array
+    steps: Array
     divergence: Array
     share: Array  # of the full step that was taken: 0 if no length would do
 
@@ -56,7 +56,7 @@ def trpo(
     ) -> tuple[Tree, TrustRegion]:
         if surrogate_fn is None or curvature_fn is None:
             raise InputError("trpo is the outer optimizer of a learner that has a surrogate, such as maml_rl or rl2.")
-        bound = max_divergence(state.count) if callable(max_divergence) else max_divergence
+        bound = max_divergence(state.steps) if callable(max_divergence) else max_divergence
 
         def times(v: Tree) -> Tree:
             return optax.tree.add_scale(v, 1 / damping, curvature_fn(v))
@@ -75,6 +75,6 @@ def trpo(
             lambda search: (search[0] < tries) & ~search[1], attempt, (jnp.zeros(()), jnp.array(False), jnp.zeros(()))
         )
         share = jnp.where(found, BACKTRACK ** (tried - 1), 0)
-        return optax.tree.scale(share, full_step), TrustRegion(state.count + 1, jnp.where(found, divergence, 0), share)
+        return optax.tree.scale(share, full_step), TrustRegion(state.steps + 1, jnp.where(found, divergence, 0), share)
 
     return optax.GradientTransformationExtraArgs(init, update)
