@@ -3,8 +3,8 @@
 The authors' classification loss is `ways` times the mean cross-entropy, so their inner rates are multiplied
 by `ways` here. Their batch norm is transductive, and has a shift that is meta-learned but not adapted.
 A "pretrained" network is fitted to all the waves at once. The CIFAR-FS figures are as Lee et al. 2019 quote them,
-and those for FC100 and for hard tasks are from Sun et al. 2019. The paper's reinforcement-learning tables need TRPO
-and have no rows; docs/guides/navigation.md learns its navigation task with Adam.
+and those for FC100 and for hard tasks are from Sun et al. 2019. The paper's 2D navigation is a row of
+`reinforcement`.
 """
 
 from functools import partial

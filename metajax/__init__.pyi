@@ -16,6 +16,7 @@ from .core.errors import DivergenceError as DivergenceError
 from .core.errors import InputError as InputError
 from .core.inner_loop import InnerLoop as InnerLoop
 from .core.learner import Learner as Learner
+from .core.learner import Surrogate as Surrogate
 from .core.metrics import Metric as Metric
 from .core.rules import Rule as Rule
 from .core.sources import Source as Source
@@ -52,6 +53,9 @@ from .methods.optimizers.learn_to_optimize import learn_to_optimize as learn_to_
 from .methods.optimizers.saved import load_optimizer as load_optimizer
 from .methods.optimizers.saved import save_optimizer as save_optimizer
 from .methods.parts import parts as parts
+from .methods.reinforcement.maml_rl import maml_rl as maml_rl
+from .methods.reinforcement.rl2 import rl2 as rl2
+from .methods.reinforcement.trpo import trpo as trpo
 from .methods.soft.knn import soft_knn as soft_knn
 from .methods.transfer import baseline_plus_plus as baseline_plus_plus
 from .methods.transfer import fine_tune as fine_tune

@@ -14,6 +14,7 @@ import metajax as mj
 from metajax.apps.cli import main
 
 KEY = jax.random.key(0)
+SUPERVISED = [name for name, method in mj.recipes.METHODS.items() if "control" not in method.defaults]
 
 
 def assert_close(actual, expected, rtol=1e-4, atol=1e-5):

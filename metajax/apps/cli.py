@@ -142,10 +142,16 @@ def reproduce(paper: str | None, arguments: tuple[str, ...]) -> None:
 @click.argument("run", type=Path)
 @EPISODES
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
+@click.option("--plot", type=Path, metavar="FILE.png", help="In reinforcement learning, also draw the adaptation.")
+def evaluate(run: Path, as_json: bool, plot: Path | None, **choices: Any) -> None:
     """Score a run's best weights on classes that it has not seen."""
     with running():
-        score = mj.recipes.open_run(run).evaluate(**choices)
+        trained = mj.recipes.open_run(run)
+        if plot:
+            from metajax.apps.behaviour import save_behaviour
+
+            save_behaviour(trained, plot, choices["episodes"], choices["seed"])
+        score = trained.evaluate(**choices)
     fields = {"ci95": score.ci95, "episodes": len(score.values), "transductive": score.transductive}
     click.echo(json.dumps({score.metric: score.mean, **fields}) if as_json else str(score))
 
@@ -190,6 +196,7 @@ def list_names(method: str | None) -> None:
     """Show the methods and data sets, or one METHOD's default settings."""
     with running():
         from metajax.data.benchmarks.catalogue import CATALOGUE
+        from metajax.data.environments.catalogue import ENVIRONMENTS
         from metajax.runs.methods import method_named
         from metajax.runs.spec import defaults
 
@@ -205,6 +212,7 @@ def list_names(method: str | None) -> None:
                 "Data": {
                     "sinusoid": "regression on sine waves; no download",
                     **{name: entry.summary for name, entry in CATALOGUE.items()},
+                    **{name: entry.summary for name, entry in ENVIRONMENTS.items()},
                     "tfds:NAME": "any labelled set of tensorflow-datasets",
                     "PATH": "a folder or zip file, with a folder of pictures for each class, or a table of labels",
                     "FILE.csv": "or .xlsx or .parquet: a row for each example, with a label, or a task and a target",

@@ -180,11 +180,12 @@ def _shown(result: Mapping[str, Any]) -> str:
 
 
 def falls_short(result: Mapping[str, Any]) -> bool:
-    """By over two points of accuracy, or by over a tenth of a loss."""
-    published, measured = result["published"], result["measured"]
-    return bool(published) and (
-        measured < published - 2 if standard(result["metric"]).percent else measured > 1.1 * published
-    )
+    """By over two points of accuracy, or by over a tenth of a loss or a return."""
+    published, measured, metric = result["published"], result["measured"], standard(result["metric"])
+    if not published:
+        return False
+    shortfall = published - measured if metric.higher_is_better else measured - published
+    return shortfall > (2 if metric.percent else abs(published) / 10)
 
 
 def hardware() -> str:

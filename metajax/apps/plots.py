@@ -11,6 +11,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from metajax.apps.behaviour import behaviour
 from metajax.core.learner import Learner
 from metajax.core.sources import Tasks
 from metajax.core.types import Tree
@@ -18,7 +19,7 @@ from metajax.methods.parts import STRIDE, decompose
 from metajax.methods.soft.knn import Prototypes
 from metajax.training.curves import grid, learning_curves
 
-__all__ = ["adaptation", "contact_sheet", "curves", "decision_regions", "learning_curves", "parts"]
+__all__ = ["adaptation", "behaviour", "contact_sheet", "curves", "decision_regions", "learning_curves", "parts"]
 
 
 def adaptation(learners: Mapping[str, Learner], params: Tree, tasks: Tasks, key: Array, panels: int = 3) -> Figure:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jax import Array
 
@@ -11,6 +11,13 @@ from metajax.core.metrics import Metric, OfBatch
 from metajax.core.types import Aux, Metrics, Tree
 
 _ABSENT: Any = None
+
+
+class Surrogate(NamedTuple):
+    """A learner's loss at other parameters, on the `Aux.samples` that it has drawn. A trust region needs it."""
+
+    replay: Callable[[Tree, Tree], tuple[Array, Tree]]  # (params, samples) -> (loss, outputs)
+    divergence: Callable[[Tree, Tree], Array]  # (outputs, samples) -> how far from the outputs that drew them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Learner:
         test: `(params, episode, key) -> metrics`, in place of `adapt` and `predict`.
         score: the `Metric` that it is judged by, or a plain `(outputs, query) -> metrics`.
         exact: whether the meta-gradient is the derivative of `loss`, which `audit` then checks.
+        surrogate: for a loss that draws samples, what lets `trpo` train it.
     """
 
     init: Callable[..., Tree] = _ABSENT
@@ -44,6 +52,7 @@ class Learner:
     test: Callable[..., Metrics] | None = None
     score: Metric = Metric()  # noqa: RUF009 (immutable)
     exact: bool = True
+    surrogate: Surrogate | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.score, Metric):

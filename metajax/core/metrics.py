@@ -13,7 +13,7 @@ from metajax.core import batches, losses
 from metajax.core.errors import InputError
 from metajax.core.types import Batch, Metrics, Tree
 
-__all__ = ["ACCURACY", "LOSS", "MSE", "Metric", "accuracy_ignoring"]
+__all__ = ["ACCURACY", "LOSS", "MSE", "RETURN", "Metric", "accuracy_ignoring"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class OfBatch(Metric):
 ACCURACY = Metric("accuracy", losses.accuracy, higher_is_better=True, percent=True)
 MSE = Metric("mse", losses.mse, higher_is_better=False)
 LOSS = Metric("loss", higher_is_better=False)
+RETURN = Metric("return", higher_is_better=True)
 
 
 def accuracy_ignoring(label: int) -> Metric:
@@ -98,7 +99,7 @@ def default_score(loss: losses.Loss) -> Metric:
 
 def standard(name: str) -> Metric:
     """The metric of that name that metajax defines, or else one with no direction."""
-    return {metric.name: metric for metric in (ACCURACY, MSE, LOSS)}.get(name, Metric(name))
+    return {metric.name: metric for metric in (ACCURACY, MSE, LOSS, RETURN)}.get(name, Metric(name))
 
 
 def decimals(value: float, least: int = 3) -> int:

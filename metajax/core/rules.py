@@ -52,13 +52,21 @@ def as_rule(inner: Rule | optax.GradientTransformation) -> Rule:
 
 
 def optimizer_update(
-    optimizer: Any, grads: Tree, state: Tree, weights: Tree, loss: Array, objective: Callable[[Tree], Array] | None
+    optimizer: Any,
+    grads: Tree,
+    state: Tree,
+    weights: Tree,
+    loss: Array,
+    objective: Callable[[Tree], Array] | None,
+    **more: Any,
 ) -> tuple[Tree, Tree]:
     """`optimizer.update`, with what optax's optimizers may ask for beside the gradient, under their names for it."""
-    extras: dict[str, Any] = {"value": loss}
+    extras: dict[str, Any] = {"value": loss, **more}
     if objective is not None:
 
-        def value_fn(weights: Tree, obj_fn: Any = None, grad_fn: Any = None) -> Array:
+        def value_fn(
+            weights: Tree, obj_fn: Any = None, grad_fn: Any = None, surrogate_fn: Any = None, curvature_fn: Any = None
+        ) -> Array:
             """A line search refuses any extra argument that this function does not name."""
             return objective(weights)
 

@@ -60,6 +60,7 @@ class Aux(NamedTuple):
     metrics: Metrics  # `train` logs their means
     state: Tree = None  # shared and not differentiated; averaged over tasks
     carry: Tree = None  # belongs to one task slot and outlives the step; never averaged
+    samples: Tree = None  # what the loss drew at random, which the learner's `surrogate` replays
 
 
 class Model(NamedTuple):

@@ -5,6 +5,12 @@ from .benchmarks.meta_dataset import meta_dataset as meta_dataset
 from .classes import Classes as Classes
 from .classes import Dataset as Dataset
 from .classes import from_arrays as from_arrays
+from .environments.bandits import bandits as bandits
+from .environments.catalogue import register_environments as register_environments
+from .environments.family import Box as Box
+from .environments.family import Discrete as Discrete
+from .environments.family import Environments as Environments
+from .environments.navigation import navigation as navigation
 from .inputs.columns import Columns as Columns
 from .inputs.images import with_channels as with_channels
 from .samplers.hard import hard_tasks as hard_tasks

@@ -9,9 +9,11 @@ import optax
 from metajax.core import losses
 from metajax.core.errors import InputError
 from metajax.core.learner import Learner
+from metajax.data.environments.family import Environments
 from metajax.methods.norm import Norm
 
-Kind = Literal["regression", "characters", "photos", "features", "text"]  # of data, each with its own defaults
+Supervised = Literal["regression", "characters", "photos", "features", "text"]
+Kind = Literal[Supervised, "control", "bandits"]  # of data, each with its own defaults
 Defaults = Mapping[str, Mapping[str, Any]]  # by kind, and then by the names that `--set` takes
 REGISTERED: dict[str, type["Method"]] = {}
 
@@ -24,6 +26,7 @@ class Task(NamedTuple):
     train_ways: int
     classes: int  # in the whole data set
     network: Callable[..., Any]  # (outputs, zero_head=False) -> the run's model; no outputs gives an embedding
+    environments: Environments | None = None  # in reinforcement learning
 
     @property
     def regression(self) -> bool:
@@ -50,7 +53,7 @@ class Method(msgspec.Struct, frozen=True):
     """
 
     name: ClassVar[str]
-    defaults: ClassVar[Defaults] = {kind: {} for kind in get_args(Kind)}
+    defaults: ClassVar[Defaults] = {kind: {} for kind in get_args(Supervised)}
     fixed_ways: ClassVar[bool] = True
     has_network: ClassVar[bool] = True
     pretraining: ClassVar[str | None] = None

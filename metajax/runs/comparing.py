@@ -15,7 +15,7 @@ from metajax.core.metrics import MSE, OfBatch, decimals
 from metajax.methods.metric.metric_based import PIXELS
 from metajax.methods.metric.protonet import protonet
 from metajax.runs.spec import Spec
-from metajax.runs.trained import open_run
+from metajax.runs.trained import Trained, open_run
 from metajax.training.evaluate import evaluate
 from metajax.training.score import Score
 
@@ -50,11 +50,15 @@ def compare(
     """Score run folders on the first one's kind of episode, except for `choices`, as in `Trained.tasks`.
 
     The last entry has learned nothing: the nearest centroid of the raw inputs, or the support set's mean target.
+    Reinforcement learning has no such entry.
     """
     trained = {str(path): open_run(path) for path in runs}
     first, *_ = trained.values()
     usual = first.spec.episodes
-    choices = given(ways=None if first.spec.regression else usual.ways, shots=usual.shots) | given(**choices)
+    sizes = (
+        {} if first.spec.environments else given(ways=None if first.spec.regression else usual.ways, shots=usual.shots)
+    )
+    choices = sizes | given(**choices)
     for path, run in trained.items():
         ours, theirs = run.spec.contents, first.spec.contents
         if ours.inputs != theirs.inputs or (ours.fingerprint != theirs.fingerprint and "data" not in choices):
@@ -72,12 +76,17 @@ def compare(
             groups.append((path, spec, seeds := {}))
         seeds[own_seed] = run.evaluate(episodes, seed=seed, **choices)
     entries = [(name, list(seeds.values())) for name, _, seeds in groups]
+    if not first.spec.environments:
+        entries.append(_baseline(first, episodes, key, choices))
+    return [Compared(name, scores, _mean(scores).minus(_mean(entries[0][1]))) for name, scores in entries]
+
+
+def _baseline(first: Trained, episodes: int, key: jax.Array, choices: dict[str, Any]) -> tuple[str, list[Score]]:
     name, baseline = ("support mean", SUPPORT_MEAN) if first.spec.regression else ("nearest centroid", protonet(PIXELS))
     if not isinstance(first.learner.score, OfBatch):  # which may be a loss that only its own outputs suit
         baseline = baseline._replace(score=first.learner.score, transductive=False)
     score = evaluate(baseline, {"embedding": {}, "head": {}}, first.tasks(**choices), episodes, key)
-    entries.append((name, [first.in_own_units(score)]))
-    return [Compared(name, scores, _mean(scores).minus(_mean(entries[0][1]))) for name, scores in entries]
+    return name, [first.in_own_units(score)]
 
 
 def as_rows(entries: Sequence[Compared]) -> list[list[str | float]]:

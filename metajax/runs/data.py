@@ -10,6 +10,8 @@ from metajax import data
 from metajax.core.errors import InputError
 from metajax.core.sources import Tasks
 from metajax.data.benchmarks import catalogue
+from metajax.data.environments.catalogue import ENVIRONMENTS, environments_named
+from metajax.data.environments.family import Environments
 from metajax.data.inputs import images, preparation, rows, table_files
 from metajax.data.inputs.tables import Table
 from metajax.methods.recipe import Kind
@@ -22,12 +24,15 @@ REGRESSION_TEST_QUERIES = 100
 
 class Data(NamedTuple):
     source: Source  # with a table's columns named
-    splits: data.Dataset | None  # sinusoids have none
+    splits: data.Dataset | None  # sinusoids and environments have none
     kind: Kind
     inputs: preparation.Preparation
+    environments: Environments | None = None
 
     @property
     def fingerprint(self) -> str:
+        if self.environments:
+            return self.source.name
         return self.splits.train.fingerprint if self.splits else SINUSOID
 
     @property
@@ -36,6 +41,8 @@ class Data(NamedTuple):
 
     def tasks(self, split: str, ways: int, shots: int, queries: int | None = None, usual: int | None = None) -> Tasks:
         """Without `queries`, the `usual` number for a test, or as many as the smallest class allows."""
+        if self.environments:
+            return self.environments
         regression = self.kind == "regression"
         usual = usual or (REGRESSION_TEST_QUERIES if regression else TEST_QUERIES)
         if self.splits is None:
@@ -59,6 +66,10 @@ def open_for_run(spec: Spec, name: str | None = None) -> Data:
     """The run's own data, or any other, prepared as the run's inputs are."""
     inputs, source = spec.contents.inputs, msgspec.structs.replace(spec.source, name=name or spec.source.name)
     foreign = source.name != spec.source.name
+    if foreign and (spec.environments or source.name in ENVIRONMENTS):
+        raise InputError(
+            f"A run on {spec.source.name} cannot be used on {source.name}: a policy suits its own environment."
+        )
     if not foreign and is_path(source.name) and not Path(source.name).exists():
         raise InputError(f"The run's data is no longer at {source.name}. Say where it is now, with --data.")
     if foreign and isinstance(inputs, preparation.Pictures):
@@ -79,7 +90,7 @@ def open_for_run(spec: Spec, name: str | None = None) -> Data:
 
 
 def is_path(name: str) -> bool:
-    return name != SINUSOID and not catalogue.is_named(name)
+    return name != SINUSOID and name not in ENVIRONMENTS and not catalogue.is_named(name)
 
 
 def absolute(name: str) -> str:
@@ -95,6 +106,10 @@ def _open(source: Source, known: preparation.Preparation | None) -> Data:
         raise InputError(f"label, task, group and ignore name columns of a table, which {source.name} is not.")
     if source.name == SINUSOID:
         return Data(source, None, "regression", preparation.Arrays((1,)))
+    if source.name in ENVIRONMENTS:
+        return Data(
+            source, None, ENVIRONMENTS[source.name].kind, preparation.Arrays(()), environments_named(source.name)
+        )
     display = known.display if isinstance(known, preparation.Pictures) else None
     entry = catalogue.entry_for(source.name, source.columns, display)
     splits = catalogue.load_entry(entry, source.size or None)

@@ -30,6 +30,10 @@ def resolve(method: str, data: str, **choices: Any) -> Spec:
     episodes = spec.episodes
     if spec.regression and (episodes.ways != Episodes().ways or episodes.train_ways not in (0, episodes.ways)):
         raise InputError(f"{opened.source.name} is a regression, whose episodes have no ways.")
+    if spec.environments and replace(episodes, train_ways=0, train_shots=0) != Episodes():
+        raise InputError(
+            f"{opened.source.name} is an environment, whose tasks have no ways, shots, queries or classes."
+        )
     usual = specs.with_defaults(recipe, opened.source, opened.contents, {}).episodes
     if recipe.fixed_ways and not usual.train_ways and episodes.train_ways not in (0, episodes.ways):
         raise InputError(f"{method} has one output for each way, so train_ways cannot differ from ways.")

@@ -13,6 +13,8 @@ from metajax.core.errors import InputError
 from metajax.core.fields import Amount, Count, Seed, Whole
 from metajax.core.learner import Learner
 from metajax.core.types import Tree
+from metajax.data.environments.catalogue import environments_named
+from metajax.data.environments.family import Environments
 from metajax.data.inputs.columns import Columns
 from metajax.data.inputs.preparation import Preparation
 from metajax.methods.recipe import Kind, Method, Task
@@ -46,6 +48,8 @@ USUAL: dict[str, Flat] = {  # where a method says nothing
     "photos": {"model": "conv4"},
     "features": {"model": "mlp", "width": 128},
     "text": {"model": "cloze", "width": 128},
+    "control": {"model": "mlp"},
+    "bandits": {"model": "mlp"},
 }
 OPTIONAL_IN_FORMAT_1 = {"adapt", "inner", "gradient", "learn", "proximal", "solver_steps", "test_steps"}
 OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head"}
@@ -119,12 +123,17 @@ class Spec(msgspec.Struct, frozen=True):
     def regression(self) -> bool:
         return self.contents.kind == "regression"
 
+    @property
+    def environments(self) -> Environments | None:
+        """The tasks of a run of reinforcement learning."""
+        return environments_named(self.source.name) if self.contents.kind in ("control", "bandits") else None
+
     def learner(self, start: Any = None) -> Learner:
         """`start(shapes)` gives the weights that the network starts from, if they are not random."""
 
         def network(outputs: int | None, zero_head: bool = False) -> Any:
             assert self.model, f"{self.method.name} says that it has no network"
-            model = self.model.build(outputs, zero_head, self.regression)
+            model = self.model.build(outputs, zero_head, self.regression or bool(self.environments))
             if start is None:
                 return model
             random = as_network(model)
@@ -135,7 +144,9 @@ class Spec(msgspec.Struct, frozen=True):
             return random._replace(init=init)
 
         ways, contents = self.episodes.ways, self.contents
-        return self.method.learner(Task(contents.kind, ways, self.episodes.train_ways, contents.classes, network))
+        return self.method.learner(
+            Task(contents.kind, ways, self.episodes.train_ways, contents.classes, network, self.environments)
+        )
 
     def identity(self, *, seed: bool = True) -> "Spec":
         """The spec without what a result does not depend on: where files are, and with `seed=False` the seed."""

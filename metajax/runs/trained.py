@@ -45,6 +45,10 @@ class Trained(NamedTuple):
 
     def inductive(self) -> "Trained":
         """With the support set's statistics, if the run is transductive and so needs a batch of queries."""
+        if self.spec.environments:
+            raise InputError(
+                f"{self.spec.method.name} has learned to act in {self.spec.source.name}, and takes no examples."
+            )
         if not self.learner.transductive:
             return self
         spec = replace(self.spec, method=self.spec.method.inductive())
@@ -87,6 +91,8 @@ class Trained(NamedTuple):
         """
         if ways is not None and self.spec.regression:
             raise InputError("The run is a regression, whose episodes have no ways.")
+        if self.spec.environments and (ways or shots or queries):
+            raise InputError(f"{self.spec.source.name} is an environment, whose tasks have no ways, shots or queries.")
         require_at_least(2, ways=ways)
         ways, shots = ways or self.spec.episodes.ways, self.spec.episodes.shots if shots is None else shots
         if ways > self.most_ways:
@@ -135,6 +141,11 @@ def restored(spec: Spec, arrays: dict[str, Any], source: Path, step: int = 0) ->
     learner, count = spec.learner(), spec.episodes.ways
 
     def untrained() -> Tree:
+        if spec.environments:
+            return {
+                "params": learner.init(jax.random.key(0), spec.environments.sample(jax.random.key(0))),
+                "state": None,
+            }
         x = jnp.zeros((count, *spec.contents.inputs.shape), int if spec.contents.kind == "text" else float)
         batch = Batch(x, jnp.zeros((count, 1))) if spec.regression else Batch(x, jnp.arange(count), ways=count)
         params = learner.init(jax.random.key(0), Episode(batch, batch))

@@ -53,12 +53,12 @@ def meta_grad(
 
             grads, aux = jax.grad(share_of_loss, has_aux=True)(params)
             new_state = jax.tree.map(lambda a: _share_of_mean(a, indices, count), aux.state)
-            return (grads, new_state), (aux.metrics, aux.carry)
+            return (grads, new_state), (aux.metrics, aux.carry, aux.samples)
 
-        (grads, state), (metrics, carry) = reduce_tasks(
+        (grads, state), (metrics, carry, samples) = reduce_tasks(
             micro_batch_gradient, (params, frozen, key, state), (episodes, carry), layout
         )
-        return grads, Aux(metrics if per_task else jax.tree.map(lambda a: a.mean(0), metrics), state, carry)
+        return grads, Aux(metrics if per_task else jax.tree.map(lambda a: a.mean(0), metrics), state, carry, samples)
 
     return mean_gradient
 

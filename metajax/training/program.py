@@ -12,6 +12,7 @@ from metajax.core.learner import given
 from metajax.core.rules import optimizer_update
 from metajax.core.sources import episode_shapes
 from metajax.core.types import Tree
+from metajax.training.surrogate import STAND_INS
 from metajax.training.trainer import Progress, Trainer
 
 
@@ -45,7 +46,8 @@ def program_of(trainer: Trainer, first: Progress, versions: dict[str, str], draw
         return trainer.learner.loss(params, episode, key, **extras)
 
     def update(learned: Tree, opt_state: Tree, value: jax.Array) -> Tree:
-        return optimizer_update(trainer.optimizer, learned, opt_state, learned, value, optax.tree.norm)
+        more = STAND_INS if trainer.learner.surrogate else {}
+        return optimizer_update(trainer.optimizer, learned, opt_state, learned, value, optax.tree.norm, **more)
 
     task = episode_shapes(trainer.source), first.key, given(state=first.state, carry=carry)
     leaves = (np.abs(np.asarray(leaf, float)).sum() for leaf in jax.tree.leaves(jax.device_get(first.params)))

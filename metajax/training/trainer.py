@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from metajax.core.sources import STATIC, Source, Tasks, as_source, draw, example
 from metajax.core.types import Aux, Metrics, Tree
 from metajax.training.devices import Devices, Layout, map_tasks, plan
 from metajax.training.meta_grad import meta_grad
+from metajax.training.surrogate import Functions, surrogate_functions
 
 
 class Progress(NamedTuple):
@@ -56,6 +58,7 @@ class Trainer:
     optimizer: optax.GradientTransformationExtraArgs = field(metadata=STATIC)
     layout: Layout = field(metadata=STATIC)
     gradient: Callable[..., tuple[Tree, Aux]] = field(metadata=STATIC)
+    surrogate: Callable[[Tree, Tree, Tree], Functions] = field(metadata=STATIC)
 
     def init(self, key: Array, params: Tree = None) -> Progress:
         """The progress at step 0, from `params` if they are given."""
@@ -90,8 +93,9 @@ class Trainer:
             return aux.metrics["loss"].mean() + only_derivative(grads, learned)
 
         loss = aux.metrics["loss"].mean()
+        replays = self.surrogate(progress.learned, progress.frozen, aux.samples)
         updates, opt_state = optimizer_update(
-            self.optimizer, grads, progress.opt_state, progress.learned, loss, loss_at
+            self.optimizer, grads, progress.opt_state, progress.learned, loss, loss_at, **replays
         )
         new = progress._replace(
             step=progress.step + 1,
@@ -146,4 +150,5 @@ def trainer(
         optax.with_extra_args_support(optimizer),
         plan(tasks_per_step, None, devices).all_at_once(),
         meta_grad(source.watch(learner), devices=devices, micro_batch=micro_batch, per_task=True),
+        partial(surrogate_functions, learner.surrogate, devices=devices, micro_batch=micro_batch),
     )

@@ -50,3 +50,13 @@ def interface_tables(results):
         )
     cap = "Under a memory cap of {cap_gigabytes} GiB, {steps} steps trained on a file of {data_gigabytes} GiB."
     return "\n\n".join([*map(as_markdown, (commands, methods, growth)), cap.format(**results["cap"])])
+
+
+def trpo_table(results):
+    rows = [["policy", "PyTorch variant", "metajax, ms", "PyTorch, ms", "speed-up", "floor, ms", "updates differ by"]]
+    for width, result in results["widths"].items():
+        ours, floor = result["metajax"]["ms"], 1e3 * result["flops"] / results["product_flops"]
+        for name, peer in sorted(result["pytorch"].items(), key=lambda item: item[1]["ms"]):
+            times = f"{ours:.0f}", f"{peer['ms']:.0f}", f"{peer['ms'] / ours:.2f}x", f"{floor:.0f}"
+            rows.append([f"{width}-{width}", name, *times, f"{peer['difference']:.0e}"])
+    return f"On {results['machine']}.\n\n{as_markdown(rows)}"

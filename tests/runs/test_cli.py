@@ -12,7 +12,7 @@ import metajax as mj
 from metajax.core import storage
 from metajax.training.folder import RunFolder
 from tests.data.test_folders import write
-from tests.helpers import assert_identical, metajax, python
+from tests.helpers import SUPERVISED, assert_identical, metajax, python
 
 SMALL = "--set width=8 --set tasks_per_step=4 --set validation_episodes=8"
 
@@ -121,7 +121,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     assert broken == unbroken
 
 
-@pytest.mark.parametrize("method", mj.recipes.METHODS)
+@pytest.mark.parametrize("method", SUPERVISED)
 def test_every_method_trains_reopens_and_ships(method, tmp_path):
     regresses = "regression" in mj.recipes.METHODS[method].defaults
     options = {"steps": 2, "tasks_per_step": 2, "validation_episodes": 2, "width": 8}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import metajax as mj
 from metajax.runs.spec import from_flat
-from tests.helpers import KEY, assert_close, distance, maml_by_hand, meta_gradient, metajax
+from tests.helpers import KEY, SUPERVISED, assert_close, distance, maml_by_hand, meta_gradient, metajax
 
 GRADIENT_METHODS = [name for name, method in mj.recipes.METHODS.items() if "inner" in method.__struct_fields__]
 SETTINGS = st.fixed_dictionaries(
@@ -34,7 +34,7 @@ def test_settings_mean_the_same_as_text_and_survive_json(settings):
     assert from_flat(json.loads(json.dumps(spec.flat()))) == spec
 
 
-@pytest.mark.parametrize("method", mj.recipes.METHODS)
+@pytest.mark.parametrize("method", SUPERVISED)
 def test_a_printed_spec_gives_the_same_run(method, tmp_path):
     printed = metajax(f"spec --method {method} --data glyphs --ways 3 --set outer_rate=0.25").stdout
     (tmp_path / "spec.json").write_text(printed)
