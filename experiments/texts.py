@@ -34,6 +34,9 @@ MONEY = """account_blocked balance bill_balance bill_due freeze_account interest
 pin_change report_fraud routing spending_history transactions transfer application_status apr card_declined credit_limit
 credit_limit_change credit_score damaged_card expiration_date improve_credit_score international_fees new_card
 redeem_rewards replacement_card_duration report_lost_card rewards_balance"""
+# Faster training, at the default rate, loses half a point on Banking77's validation texts.
+GENTLY = {"steps": 50, "decay_steps": 50, "outer_rate": 3e-4, "train_ways": 40, "queries": 1}
+GENTLY |= {"validate_every": 50, "validation_episodes": 5}
 PROMPTS, PROMPTED_TOKENS = 40, 16
 
 
@@ -105,7 +108,8 @@ def prompted_score(trial, shots, run=None):
 def prompted(trial, shots):
     score = prompted_score(trial, shots)
     if shots:
-        trial.compare(score, prompted_score(trial, 0), "no examples")
+        # The support sets differ in size, but the queries are the same.
+        trial.compare(score, prompted_score(trial, 0)._replace(episodes=None), "no examples")
     return score
 
 
@@ -126,7 +130,7 @@ for data in ("banking77", "clinc150"):
     ROWS[f"fit-{data}-5s-mpnet"] = Row(partial(fitted, data=data, backbone=MPNET))
     ROWS[f"fit-{data}-5s-mpnet-fine-tuned"] = Row(partial(fitted, data=data, backbone=MPNET, fine_tune=True))
 for shots in (1, 5):
-    ROWS[f"meta-trained-banking77-20w{shots}s"] = Row(partial(meta_trained, shots=shots))
+    ROWS[f"meta-trained-banking77-20w{shots}s"] = Row(partial(meta_trained, shots=shots, **GENTLY))
 for shots in (0, 1, 5):
     ROWS[f"prompted-clinc150-5w{shots}s"] = Row(partial(prompted, shots=shots))
 ROWS["prompted-clinc150-5w1s-meta-trained"] = Row(prompted_after_training)

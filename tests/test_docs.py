@@ -16,7 +16,9 @@ def examples(name):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
-def test_examples_run(name, tmp_path):
+def test_examples_run(name, tmp_path, request):
+    if any("backbones.load" in example for example in examples(name)):
+        request.getfixturevalue("hub")
     python("-c", "\n".join(examples(name)), cwd=tmp_path)
 
 

@@ -118,7 +118,7 @@ def implicit(proximal: float = 2.0, solver_steps: int = 5, damping: float = 0.0)
         fixed_point = optax.tree.add_scale(start, -1 / strength, support_gradient)
         return fixed_point, lambda v: optax.tree.add_scale(v, 1 / strength, hessian_times(v))
 
-    solve = partial(_conjugate_gradients, steps=solver_steps, damped=strength > 0)
+    solve = partial(conjugate_gradients, steps=solver_steps, damped=strength > 0)
 
     def estimator(query_loss: QueryLoss, support_loss: SupportLoss, start: Tree, end: Tree) -> tuple[Array, Metrics]:
         (loss, metrics), target = jax.value_and_grad(query_loss, has_aux=True)(end)
@@ -150,7 +150,7 @@ def only_derivative(cotangent: Tree, value: Tree) -> Array:
     return optax.tree.vdot(lax.stop_gradient(cotangent), optax.tree.sub(value, lax.stop_gradient(value)))
 
 
-def _conjugate_gradients(times: Linear, target: Tree, steps: int, damped: bool) -> tuple[Tree, Array]:
+def conjugate_gradients(times: Linear, target: Tree, steps: int, damped: bool) -> tuple[Tree, Array]:
     """Solve `times(x) = target`. A network's Hessian is indefinite, so stop where curvature is too low."""
     vdot, add_scale = optax.tree.vdot, optax.tree.add_scale
     total = vdot(target, target)

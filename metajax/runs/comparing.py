@@ -16,7 +16,7 @@ from metajax.methods.metric.metric_based import PIXELS
 from metajax.methods.metric.protonet import protonet
 from metajax.runs.spec import Spec
 from metajax.runs.sweeping import folders_in
-from metajax.runs.trained import open_run
+from metajax.runs.trained import Trained, open_run
 from metajax.training.evaluate import evaluate
 from metajax.training.grid import stored_grid
 from metajax.training.score import Score
@@ -55,12 +55,16 @@ def compare(
     The folder of a sweep stands for all its runs.
 
     The last entry has learned nothing: the nearest centroid of the raw inputs, or the support set's mean target.
+    Reinforcement learning has no such entry.
     """
     names = {folder: name for path in runs for folder, name in _folders(path).items()}
     trained = {path: open_run(path) for path in names}
     first, *_ = trained.values()
     usual = first.spec.episodes
-    choices = given(ways=None if first.spec.regression else usual.ways, shots=usual.shots) | given(**choices)
+    sizes = (
+        {} if first.spec.environments else given(ways=None if first.spec.regression else usual.ways, shots=usual.shots)
+    )
+    choices = sizes | given(**choices)
     for path, run in trained.items():
         ours, theirs = run.spec.contents, first.spec.contents
         if ours.inputs != theirs.inputs or (ours.fingerprint != theirs.fingerprint and "data" not in choices):
@@ -78,16 +82,21 @@ def compare(
             groups.append((path, spec, seeds := {}))
         seeds[own_seed] = run.evaluate(episodes, seed=seed, **choices)
     entries = [(path, list(seeds.values())) for path, _, seeds in groups]
-    name, baseline = ("support mean", SUPPORT_MEAN) if first.spec.regression else ("nearest centroid", protonet(PIXELS))
-    if not isinstance(first.learner.score, OfBatch):  # which may be a loss that only its own outputs suit
-        baseline = baseline._replace(score=first.learner.score, transductive=False)
-    score = evaluate(baseline, {"embedding": {}, "head": {}}, first.tasks(**choices), episodes, key)
-    entries.append((name, [first.in_own_units(score)]))
+    if not first.spec.environments:
+        entries.append(_baseline(first, episodes, key, choices))
     specs, reference = {path: spec for path, spec, _ in groups}, _mean(entries[0][1])
     return [
         Compared(names.get(path, path), scores, _mean(scores).minus(reference), specs.get(path))
         for path, scores in entries
     ]
+
+
+def _baseline(first: Trained, episodes: int, key: jax.Array, choices: dict[str, Any]) -> tuple[str, list[Score]]:
+    name, baseline = ("support mean", SUPPORT_MEAN) if first.spec.regression else ("nearest centroid", protonet(PIXELS))
+    if not isinstance(first.learner.score, OfBatch):  # which may be a loss that only its own outputs suit
+        baseline = baseline._replace(score=first.learner.score, transductive=False)
+    score = evaluate(baseline, {"embedding": {}, "head": {}}, first.tasks(**choices), episodes, key)
+    return name, [first.in_own_units(score)]
 
 
 def as_rows(entries: Sequence[Compared]) -> list[list[str | float]]:

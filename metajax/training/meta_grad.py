@@ -49,21 +49,21 @@ def meta_grad(
             def share_of_loss(params: Tree) -> tuple[Array, Aux]:
                 last_real = jnp.minimum(indices, count - 1)
                 loss, aux = vmap_tasks(lambda *task: task_loss(params, *task), *tasks, last_real)
-                return _share_of_mean(loss, indices, count), aux._replace(metrics={**aux.metrics, "loss": loss})
+                return share_of_mean(loss, indices, count), aux._replace(metrics={**aux.metrics, "loss": loss})
 
             grads, aux = jax.grad(share_of_loss, has_aux=True)(params)
-            new_state = jax.tree.map(lambda a: _share_of_mean(a, indices, count), aux.state)
-            return (grads, new_state), (aux.metrics, aux.carry)
+            new_state = jax.tree.map(lambda a: share_of_mean(a, indices, count), aux.state)
+            return (grads, new_state), (aux.metrics, aux.carry, aux.samples)
 
-        (grads, state), (metrics, carry) = reduce_tasks(
+        (grads, state), (metrics, carry, samples) = reduce_tasks(
             micro_batch_gradient, (params, frozen, key, state), (episodes, carry), layout
         )
-        return grads, Aux(metrics if per_task else jax.tree.map(lambda a: a.mean(0), metrics), state, carry)
+        return grads, Aux(metrics if per_task else jax.tree.map(lambda a: a.mean(0), metrics), state, carry, samples)
 
     return mean_gradient
 
 
-def _share_of_mean(values: Array, indices: Array, count: int) -> Array:
+def share_of_mean(values: Array, indices: Array, count: int) -> Array:
     """These tasks' part of the mean over all. Counters are the same in every task, and stay whole."""
     if not jnp.issubdtype(values.dtype, jnp.inexact):
         return jnp.where(as_column(indices == 0, values.ndim), values, 0).sum(0, dtype=values.dtype)

@@ -1,6 +1,6 @@
 """Time texts beside sentence-transformers and SetFit, on the same encoder, data and cores.
 
-FOLDER has `banking77/` and `clinc150/`, as for experiments/texts.py. It needs `pip install setfit`.
+FOLDER has `banking77/` and `clinc150/`, as for experiments/texts.py.
 """
 
 import csv

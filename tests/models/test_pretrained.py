@@ -39,6 +39,9 @@ def test_a_text_model_matches_transformers_whether_its_texts_are_packed_or_padde
     expected = mean_states(model, [row[row >= 0] for row in padded])
     assert_close(backbone.embed(TEXTS), expected, rtol=0, atol=1e-4)
     assert_close(backbone.model.apply(backbone.weights, padded)[0], expected, rtol=0, atol=1e-4)
+    if backbone.module.causal:
+        logits, _ = backbone.language_model.apply(backbone.weights, padded[2:3, :9])
+        assert_close(logits[:, :7], model(torch.tensor(padded[2:3, :7]).long()).logits.numpy(), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [None, 8])

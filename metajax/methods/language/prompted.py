@@ -103,8 +103,7 @@ def prompted(
         own = np.tri(len(part), dtype=bool) & ((part[:, None] == part) | (part == 0)) & (tokens != PADDING)[:, None]
         visible = jnp.concatenate([jnp.broadcast_to(earlier, (*tokens.shape, len(earlier))), own], -1)
         (states, _), _ = network.apply(params, _Passage(tokens, visible.sum(-1) - 1, visible, memories))
-        weights = params["base"].weights
-        scores = states[:, length - 1 :] @ weights.get("output", weights["words"]).T
+        scores = module.apply({"params": params["base"].weights}, states[:, length - 1 :], method="logits")
         first = jax.nn.log_softmax(scores[:, 0])[:, names[:, 0]]
         rest = -optax.softmax_cross_entropy_with_integer_labels(
             scores[:, 1:], jnp.tile(names[:, 1:].ravel().clip(0), (count, 1))

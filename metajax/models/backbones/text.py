@@ -40,14 +40,17 @@ class TextTransformer(nn.Module):
         """`[n, width]` from `[n, size]` tokens, or `[rows, slots, width]` from packed ones."""
         if isinstance(x, PackedTexts):
             return self._pooled(*x, x.slots.shape[1] // FEWEST_OF_A_TEXT)
-        if x.ndim != 2 or not jnp.issubdtype(x.dtype, jnp.integer):
-            raise InputError(f"This backbone takes the [n, size] tokens of `tokenise`, not {x.dtype}{list(x.shape)}.")
-        if x.shape[1] > self.context:
-            raise InputError(f"This backbone takes at most {self.context} tokens, not {x.shape[1]}.")
+        self._require_fitting(x)
         if self.filler is not None:
             x = jnp.pad(x, ((0, 0), (0, self.context - x.shape[1])), constant_values=PADDING)
             x = jnp.where(x == PADDING, self.filler, x)
         return self._pooled(x, jnp.where(x == PADDING, PADDING, 0), 1)[:, 0]
+
+    def _require_fitting(self, x: Array) -> None:
+        if x.ndim != 2 or not jnp.issubdtype(x.dtype, jnp.integer):
+            raise InputError(f"This backbone takes the [n, size] tokens of `tokenise`, not {x.dtype}{list(x.shape)}.")
+        if x.shape[1] > self.context:
+            raise InputError(f"This backbone takes at most {self.context} tokens, not {x.shape[1]}.")
 
     def _pooled(self, tokens: Array, slots: Array, count: int) -> Array:
         together, earlier = slots[:, :, None] == slots[:, None], jnp.tri(slots.shape[1], dtype=bool)
@@ -57,6 +60,16 @@ class TextTransformer(nn.Module):
         if self.pooling != "mean":
             members &= positions[:, None] == (0 if self.pooling == "first" else members.sum(-1, keepdims=True) - 1)
         return jnp.matmul(members / members.sum(-1, keepdims=True).clip(1), states, precision="highest")
+
+    def next_tokens(self, x: Array) -> Array:
+        """`[n, size, words]`: the logits of what follows each of `[n, size]` tokens."""
+        self._require_fitting(x)
+        visible = jnp.tri(x.shape[1], dtype=bool) & (x != PADDING)[:, None]
+        return self.logits(self.read(x, visible.sum(-1) - 1, visible)[0])
+
+    def logits(self, states: Array) -> Array:
+        weights = self.variables["params"]
+        return states @ weights.get("output", weights["words"]).T
 
     @nn.compact
     def read(

@@ -3,13 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import jax
 import numpy as np
 
 from metajax.core.errors import InputError
+from metajax.core.types import Model, Network, Tree
 from metajax.data.classes import Classes
 from metajax.models.backbones.tokens import PADDING, bucket, lengths_of, packed, packed_rows, trimmed
+from metajax.models.network import as_network
 from metajax.models.ops.conv import on_cpu
 from metajax.runs.backbones.base import Backbone
 
@@ -22,6 +25,17 @@ class TextBackbone(Backbone):
     """A text's embedding depends on the other texts of a call by rounding alone."""
 
     takes = "texts"
+
+    @cached_property
+    def language_model(self) -> Network:
+        """A causal model's logits for the token after each of `[n, size]`, starting from the pretrained weights."""
+        if not self.module.causal:
+            raise InputError(f"{self.name} is an encoder, and no causal language model.")
+
+        def apply(weights: Tree, tokens: Tree) -> Tree:
+            return self.module.apply({"params": weights}, tokens, method="next_tokens")
+
+        return as_network(Model(self.model.init, apply))
 
     def tokenise(self, texts: Sequence[str]) -> np.ndarray:
         """`int32[n, longest]` for `model`, padded with −1. A text that is too long is cut, with a notice."""
