@@ -99,6 +99,8 @@ LEARNERS = {
         optimizer=optax.sgd(0.5),
     ),
     "meta-sgd": Case(lambda: mj.meta_sgd(NET, rate=0.5)),
+    "meta-curvature": Case(lambda: mj.meta_curvature(NET, inner=SGD, steps=2)),
+    "cavia": Case(lambda: mj.cavia(mj.models.MLP(3, ()), inner=SGD, steps=2, context=16, features=EMBEDDING)),
     "anil": Case(lambda: mj.anil(NET, inner=SGD, steps=3)),
     "boil": Case(lambda: mj.boil(NET, inner=SGD, steps=3)),
     "low-rank": Case(lambda: mj.maml(NET, inner=SGD, steps=3, adapt=mj.adapters.low_rank(2))),
@@ -113,6 +115,12 @@ LEARNERS = {
     "siamese, contrastive": Case(lambda: mj.siamese(EMBEDDING, "contrastive", ways=3)),
     "siamese, triplet": Case(lambda: mj.siamese(EMBEDDING, "triplet", ways=3)),
     "ridge": Case(lambda: mj.ridge(EMBEDDING, ways=3)),
+    "svm": Case(lambda: mj.svm(EMBEDDING, ways=3)),
+    "relation": Case(lambda: mj.relation(EMBEDDING, smooth_net(1, batch_norm=True), ways=3)),
+    "relation, transductive": Case(
+        lambda: mj.relation(EMBEDDING, smooth_net(1, batch_norm=True), ways=3, norm="transductive")
+    ),
+    "alpha-tim": Case(lambda: mj.alpha_tim(EMBEDDING, 2, optax.sgd(0.02), 3, ways=3)),
     "proto-maml": Case(lambda: mj.proto_maml(EMBEDDING, steps=2, ways=3), exact=False),
     "meta-transfer": Case(lambda: mj.meta_transfer(EMBEDDING, 3, SGD, 3)),
     "simple-shot": Case(lambda: mj.simple_shot(EMBEDDING, 100, ways=3)),

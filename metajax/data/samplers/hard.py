@@ -111,7 +111,7 @@ def hard_tasks(
         same_examples: show a class with the very examples on which it failed, rather than fresh ones.
     """
     require_at_least(1, ordinary_steps=ordinary_steps, hard_steps=hard_steps, memory=memory)
-    if not isinstance(tasks, ClassEpisodes) or tasks.pool.families is not None:
+    if type(tasks) is not ClassEpisodes or tasks.pool.families is not None:
         raise InputError("Hard tasks are drawn from data.episodes(...) without within=, since they mix any classes.")
     if same_examples and tasks.pool.groups is not None:
         raise InputError("Examples from different episodes could share a group. Use same_examples=False.")

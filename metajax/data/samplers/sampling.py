@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from metajax.core.errors import require_at_least
@@ -29,15 +30,20 @@ class ClassEpisodes(PoolSource):
         """An episode in which label `i` is the pool's class number `classes[i]`."""
         example_key, *order_keys = jax.random.split(key, 3)
 
-        def batch(key: Array, drawn: Drawn) -> Batch:
-            order = jax.random.permutation(key, drawn.offsets.size)  # position must not reveal the label
+        def batch(key: Array, drawn: Drawn, places: Array) -> Batch:
+            order = jax.random.permutation(key, places)  # position must not reveal the label
             labels = order // drawn.offsets.shape[1]
             offsets, real = jax.tree.map(lambda a: a.ravel()[order], drawn)
             return Batch(self.pool.examples(classes[labels], offsets), labels, real, ways=self.ways)
 
         sides = self.pool.draw(example_key, classes, self.shots, self.shots, self.queries)
-        support, query = map(batch, order_keys, sides)
+        places = jnp.arange(self.ways * self.shots), self.asked(jax.random.fold_in(key, 3))
+        support, query = map(batch, order_keys, sides, places)
         return Episode(support, query, self.pool.class_ids(classes))
+
+    def asked(self, key: Array) -> Array:
+        """Which of the `[ways, queries]` examples that were drawn are queries, as flat indices."""
+        return jnp.arange(self.ways * self.queries)
 
 
 def episodes(

@@ -29,6 +29,8 @@ class Head(NamedTuple):
     loss: Callable[[Tree, Array, Array], Array] | None = None
     # Whether queries inform each other. If so, `logits` also gets their mask. If it is left out, they must not.
     transductive: bool | None = None
+    # (logits, the queries' labels, their mask or None) -> the training loss, if there is no `loss`
+    query_loss: Callable[[Array, Array, Array | None], Array] = losses.cross_entropy
 
 
 def label_matrix(batch: Batch, ways: int | None) -> Array:

@@ -150,7 +150,7 @@ class _Method:
 
             def support_loss(weights: Tree, *_: Any) -> Array:
                 z, _ = self.embed({"embedding": weights}, x, statistics=statistics, mask=mask)
-                return losses.cross_entropy(self._classify(params, z, support.y, z, mask), support.y, mask)
+                return self.head.query_loss(self._classify(params, z, support.y, z, mask), support.y, mask)
 
             tuned = InnerLoop(support_loss, self.fine_tune, self.fine_tune_steps).run(params["embedding"], None, key)
             params = {**params, "embedding": tuned.weights}
@@ -184,7 +184,7 @@ class _Method:
             with jax.default_matmul_precision("highest"):
                 value = self.head.loss(params["head"], jnp.concatenate([z, queries]), all_labels)
         else:
-            value = losses.cross_entropy(logits, query.y, query.mask)
+            value = self.head.query_loss(logits, label_matrix(query, labels.shape[1]), query.mask)
         if self.norm == "running":
             state = {"statistics": update_running(state["statistics"] if state else statistics, statistics)}
         return value, Aux(self.score(logits, query), state)
