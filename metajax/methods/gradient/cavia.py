@@ -108,8 +108,8 @@ class Cavia(GradientMethod, frozen=True):
     name = "cavia"
     defaults = by_kind(
         DEFAULTS,
-        {"adapt": "context", "inner_rate": 1.0, "inner_steps": 2, "test_steps": 2},
-        regression={"context": 5, "inner_steps": 1, "test_steps": 1},
+        {"adapt": "context", "inner_rate": 10.0, "inner_steps": 2, "test_steps": 2},
+        regression={"context": 5, "inner_rate": 1.0, "inner_steps": 1, "test_steps": 1},
     )
 
     context: Count = 100

@@ -2,10 +2,10 @@
 
 pₖ(x) = softmaxₖ(−τ/2·‖unit(f(x)) − wₖ‖²).  The wₖ start at the class means, and descend
 
-    λ·(cross-entropy on the support set) + γ·meanₓ H_α(p(x)) − H_α(meanₓ p(x)),   H_α(p) = (1 − Σₖ pₖ^α)/(α − 1).
+    the support set's cross-entropy + meanₓ H_α(p(x)) − H_α(meanₓ p(x)),   H_α(p) = (1 − Σₖ pₖ^α)/(α − 1).
 
 The second term makes each query's answer confident, and the third spreads the answers over the classes. At α = 1 the
-entropy is Shannon's and this is TIM (Boudiaf et al. 2020), which presses hard for classes of equal size.
+entropy is Shannon's, as in TIM (Boudiaf et al. 2020), which presses hard for classes of equal size.
 """
 
 import math
@@ -41,8 +41,6 @@ def alpha_tim(
     steps: int = 1_000,
     *,
     temperature: float = 15.0,
-    support_weight: float = 1.0,
-    confidence_weight: float = 1.0,
     **options: Any,
 ) -> MetricLearner:
     """Move the class means to fit the queries too, which is transductive. `options` go to `metric_based`.
@@ -54,14 +52,10 @@ def alpha_tim(
         alpha: a larger one tolerates more unequal classes. The authors take 2 for one shot, and 7 for five.
         steps: with none, this is the nearest class mean, and is inductive.
         temperature: τ.
-        support_weight: λ. TIM has 0.1.
-        confidence_weight: γ. TIM has 0.1.
     """
     require_at_least(0, steps=steps)
     if not all(0 < value < math.inf for value in (alpha, temperature)):
         raise InputError(f"alpha and temperature must be finite and above 0, not {alpha} and {temperature}.")
-    if not all(0 <= value < math.inf for value in (support_weight, confidence_weight)):
-        raise InputError(f"The weights must be finite and at least 0, not {support_weight} and {confidence_weight}.")
 
     def entropy(log_p: Array) -> Array:
         if alpha == 1:
@@ -80,7 +74,7 @@ def alpha_tim(
             log_p = jax.nn.log_softmax(closeness(w, queries))
             shares = jax.vmap(masked_mean, (1, None))(jnp.exp(log_p), real)
             spread = entropy(jnp.log(jnp.maximum(shares, 1e-12)))
-            return support_weight * error + confidence_weight * masked_mean(entropy(log_p), real) - spread
+            return error + masked_mean(entropy(log_p), real) - spread
 
         w = InnerLoop(objective, inner, steps).run(prototypes(z, labels), None, jax.random.key(0)).weights
         return closeness(w, queries)

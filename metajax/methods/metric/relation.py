@@ -25,7 +25,7 @@ from metajax.methods.recipe import Task, by_kind
 from metajax.models.mlp import MLP
 from metajax.models.network import as_network
 
-DEFAULT_MODULE = MLP(1, (128, 32), batch_norm=True)
+DEFAULT_MODULE = MLP(1, (256,), batch_norm=True)
 
 
 def relation(
@@ -89,7 +89,7 @@ class Relation(EmbeddingMethod, frozen=True):
     """Learn a network that compares a query with each class."""
 
     name = "relation"
-    defaults = by_kind(DEFAULTS, characters={"train_ways": 20, "queries": 2, "steps": 3_000})
+    defaults = by_kind(DEFAULTS, characters={"train_ways": 15, "steps": 2_000})
 
     def learner(self, task: Task) -> MetricLearner:
         return relation(task.network(None), norm=self.norm)

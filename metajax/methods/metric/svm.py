@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from metajax.core.errors import InputError
@@ -108,8 +109,8 @@ def _interior_point(gram: Array, labels: Array, bounds: Array, used: Array) -> t
         multiplier_change = used * ((aim - multipliers * slack_change) / slack - multipliers)
         # The longest step, up to 1, that keeps both positive.
         length = 0.99 / jnp.maximum(0.99, jnp.maximum(-slack_change / slack, -multiplier_change / multipliers).max())
-        changes = (a_change, nu_change, slack_change, multiplier_change)
-        return _Point(*(old + length * change for old, change in zip(point[:4], changes, strict=True)), steps + 1)
+        change = _Point(a_change, nu_change, slack_change, multiplier_change, steps)
+        return optax.tree.add_scale(point, length, change)._replace(steps=steps + 1)
 
     slack = jnp.maximum(bounds, 0) + size
     start = _Point(jnp.zeros_like(bounds), jnp.zeros_like(bounds[:, 0]), slack, size / slack, jnp.zeros((), int))
