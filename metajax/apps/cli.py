@@ -23,6 +23,8 @@ EPISODES = options(
     click.option("--ways", type=COUNT),
     click.option("--shots", type=COUNT),
     click.option("--queries", type=COUNT, help="For each class."),
+    click.option("--concentration", type=float, help="Share the queries unequally, by this Dirichlet. 2 is usual."),
+    click.option("--absent", type=int, help="Share them unequally, and leave this many classes without any."),
     click.option("--seed", type=SEED, default=0, help="Which episodes to draw."),
     click.option("--new-classes", is_flag=True, help="Classes of --data are new, though named like training classes."),
 )

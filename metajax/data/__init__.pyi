@@ -14,4 +14,5 @@ from .samplers.mixture import mixture as mixture
 from .samplers.sampling import episodes as episodes
 from .samplers.sampling import regression_episodes as regression_episodes
 from .samplers.sinusoid import sinusoids as sinusoids
+from .samplers.unequal import unequal_episodes as unequal_episodes
 from .samplers.variable import variable_episodes as variable_episodes

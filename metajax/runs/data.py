@@ -1,7 +1,7 @@
 """A data set as a run sees it: its kind, and episodes in the form that the run's model takes."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -34,18 +34,24 @@ class Data(NamedTuple):
     def contents(self) -> Contents:
         return Contents(self.kind, self.inputs, self.fingerprint, len(self.splits.all) if self.splits else 0)
 
-    def tasks(self, split: str, ways: int, shots: int, queries: int | None = None, usual: int | None = None) -> Tasks:
-        """Without `queries`, the `usual` number for a test, or as many as the smallest class allows."""
+    def tasks(
+        self, split: str, ways: int, shots: int, queries: int | None = None, usual: int | None = None, **shares: Any
+    ) -> Tasks:
+        """Without `queries`, the `usual` number for a test, or as many as the smallest class allows.
+
+        Any `shares` go to `unequal_episodes`, where one class may get all the queries.
+        """
         regression = self.kind == "regression"
         usual = usual or (REGRESSION_TEST_QUERIES if regression else TEST_QUERIES)
         if self.splits is None:
             return data.sinusoids(shots, queries or usual)
         classes = getattr(self.splits, split)
-        queries = queries or max(1, min(usual, int(classes.counts.min(initial=usual + shots)) - shots))
+        spare = int(classes.counts.min(initial=ways * usual + shots)) - shots
+        queries = queries or max(1, min(usual, spare // ways if shares else spare))
         try:
             if regression:
                 return data.regression_episodes(classes, shots, queries)
-            return data.episodes(classes, ways, shots, queries)
+            return (data.unequal_episodes if shares else data.episodes)(classes, ways, shots, queries, **shares)
         except InputError as error:
             raise InputError(f"{self.source.name}, split {split}: {error}") from error
 

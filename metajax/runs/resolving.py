@@ -76,10 +76,10 @@ def setup_from(spec: Spec, pretrained: str | Path | None) -> Setup:
 
 
 def held_out_tasks(
-    spec: Spec, learner: Learner, data: Data, split: str, ways: int, shots: int, queries: Any = None
+    spec: Spec, learner: Learner, data: Data, split: str, ways: int, shots: int, queries: Any = None, **shares: Any
 ) -> Tasks:
     # A transductive model has learned from the make-up of its query sets, so that must not change.
-    return data.tasks(split, ways, shots, queries, spec.episodes.queries if learner.transductive else None)
+    return data.tasks(split, ways, shots, queries, spec.episodes.queries if learner.transductive else None, **shares)
 
 
 def _fitted_to(data: Data, episodes: Episodes, chosen: Collection[str]) -> Episodes:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from metajax.core import storage
 from metajax.core.errors import InputError, require_at_least
-from metajax.core.learner import Learner
+from metajax.core.learner import Learner, given
 from metajax.core.metrics import MSE
 from metajax.core.sources import Tasks
 from metajax.core.types import Batch, Episode, Tree
@@ -79,13 +79,16 @@ class Trained(NamedTuple):
         shots: int | None = None,
         queries: int | None = None,
         new_classes: bool = False,
+        concentration: float | None = None,
+        absent: int | None = None,
     ) -> Tasks:
         """The run's own kind of episode, except for what is given.
 
         Classes of other `data` that the run has trained on are refused. `new_classes` declares that classes with
-        the same names as those are different ones.
+        the same names as those are different ones. `concentration` and `absent` are those of `unequal_episodes`.
         """
-        if ways is not None and self.spec.regression:
+        shares = given(concentration=concentration, absent=absent)
+        if (ways is not None or shares) and self.spec.regression:
             raise InputError("The run is a regression, whose episodes have no ways.")
         require_at_least(2, ways=ways)
         ways, shots = ways or self.spec.episodes.ways, self.spec.episodes.shots if shots is None else shots
@@ -96,7 +99,7 @@ class Trained(NamedTuple):
             own = opened.fingerprint == self.spec.contents.fingerprint
             if not own and (trained_on := self._seen()):
                 trained_on.require_none_of(getattr(opened.splits, split), f"the {split} classes of {data}", new_classes)
-        return held_out_tasks(self.spec, self.learner, opened, split, ways, shots, queries)
+        return held_out_tasks(self.spec, self.learner, opened, split, ways, shots, queries, **shares)
 
     def _own_data(self, name: str | None) -> Data:
         opened = open_for_run(self.spec if name is None else self.spec.at(absolute(name)))

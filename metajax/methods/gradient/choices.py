@@ -1,5 +1,6 @@
 """The three choices of a gradient method, as settings. Defaults for characters were chosen on validation classes."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import optax
@@ -87,8 +88,11 @@ class WholeModel(GradientMethod, frozen=True):
     zero_head: bool = False
 
     def learner(self, task: Task) -> Learner:
+        return self.made_by(gradient_based, task)
+
+    def made_by(self, method: Callable[..., Learner], task: Task) -> Learner:
         model = task.network(task.outputs, zero_head=self.zero_head)
-        return gradient_based(model, task.loss, learn=_selection(self.learn), **self.choices())
+        return method(model, task.loss, learn=_selection(self.learn), **self.choices())
 
 
 def adapter_named(text: str) -> adapters.Adapter | adapters.Selection:
