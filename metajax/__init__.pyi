@@ -30,11 +30,13 @@ from .methods import optimizers as optimizers
 from .methods import soft as soft
 from .methods.gradient.anil import anil as anil
 from .methods.gradient.anil import boil as boil
+from .methods.gradient.cavia import cavia as cavia
 from .methods.gradient.gradient_based import gradient_based as gradient_based
 from .methods.gradient.imaml import imaml as imaml
 from .methods.gradient.maml import fomaml as fomaml
 from .methods.gradient.maml import maml as maml
 from .methods.gradient.maml_plus_plus import maml_plus_plus as maml_plus_plus
+from .methods.gradient.meta_curvature import meta_curvature as meta_curvature
 from .methods.gradient.meta_lstm import meta_lstm as meta_lstm
 from .methods.gradient.meta_sgd import meta_sgd as meta_sgd
 from .methods.gradient.meta_transfer import meta_transfer as meta_transfer
@@ -43,6 +45,7 @@ from .methods.gradient.reptile import reptile as reptile
 from .methods.language.prompted import prompted as prompted
 from .methods.language.prompts import named as named
 from .methods.language.prompts import named_episodes as named_episodes
+from .methods.metric.alpha_tim import alpha_tim as alpha_tim
 from .methods.metric.heads import Head as Head
 from .methods.metric.in_context import in_context as in_context
 from .methods.metric.matching import matching as matching
@@ -50,8 +53,10 @@ from .methods.metric.metric_based import PIXELS as PIXELS
 from .methods.metric.metric_based import MetricLearner as MetricLearner
 from .methods.metric.metric_based import metric_based as metric_based
 from .methods.metric.protonet import protonet as protonet
+from .methods.metric.relation import relation as relation
 from .methods.metric.ridge import ridge as ridge
 from .methods.metric.siamese import siamese as siamese
+from .methods.metric.svm import svm as svm
 from .methods.optimizers.learn_to_optimize import learn_to_optimize as learn_to_optimize
 from .methods.optimizers.saved import load_optimizer as load_optimizer
 from .methods.optimizers.saved import save_optimizer as save_optimizer

@@ -31,7 +31,7 @@ FAMILIES = {
 }
 
 
-def write_tokenizer(folder, marked=True):
+def tiny_tokenizer(marked):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.normalizer = tokenizers.normalizers.Lowercase()
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\w+|[^\w ]"), "removed", invert=True)
@@ -39,7 +39,11 @@ def write_tokenizer(folder, marked=True):
     if marked:
         marks = [("[CLS]", 0), ("[SEP]", 2)]
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=marks)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def write_tokenizer(folder, marked=True):
+    tiny_tokenizer(marked).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "[PAD]"}))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -43,8 +43,13 @@ class Data(NamedTuple):
     def contents(self) -> Contents:
         return Contents(self.kind, self.inputs, self.fingerprint, len(self.splits.all) if self.splits else 0)
 
-    def tasks(self, split: str, ways: int, shots: int, queries: int | None = None, usual: int | None = None) -> Tasks:
-        """Without `queries`, the `usual` number for a test, or as many as the smallest class allows."""
+    def tasks(
+        self, split: str, ways: int, shots: int, queries: int | None = None, usual: int | None = None, **shares: Any
+    ) -> Tasks:
+        """Without `queries`, the `usual` number for a test, or as many as the smallest class allows.
+
+        Any `shares` go to `unequal_episodes`, where one class may get all the queries.
+        """
         if self.environments:
             return self.environments
         regression = self.kind == "regression"
@@ -52,11 +57,13 @@ class Data(NamedTuple):
         if self.splits is None:
             return data.sinusoids(shots, queries or usual)
         classes = getattr(self.splits, split)
-        queries = queries or max(1, min(usual, int(classes.counts.min(initial=usual + shots)) - shots))
+        spare = int(classes.counts.min(initial=ways * usual + shots)) - shots
+        queries = queries or max(1, min(usual, spare // ways if shares else spare))
         try:
             if regression:
                 return data.regression_episodes(classes, shots, queries)
-            return data.episodes(self.prepare(classes), ways, shots, queries)
+            sampler = data.unequal_episodes if shares else data.episodes
+            return sampler(self.prepare(classes), ways, shots, queries, **shares)
         except InputError as error:
             raise InputError(f"{self.source.name}, split {split}: {error}") from error
 
