@@ -12,6 +12,7 @@ from jax import Array, lax
 from metajax.core.errors import DivergenceError, InputError
 from metajax.core.sources import Source
 from metajax.core.types import Metrics, Tree
+from metajax.models.ops.stored import stored
 from metajax.training.devices import Devices, listed, map_tasks, plan
 from metajax.training.trainer import Progress, Trainer
 
@@ -135,6 +136,7 @@ def _steps(trainer: Trainer, run: tuple[Progress, Tree, Metrics, int], first: in
         episodes = jax.tree.map(lambda a: a[old.step - first], block)
         new, info = trainer.step(old._replace(frozen=frozen), episodes)
         outcome = jnp.stack([_finite(info.metrics["loss"]), _finite(info.grads), _finite((new.learned, new.state))])
+        outcome = stored(outcome)  # or each array's update repeats every check, and compiling takes quadratic time
         # Padding may hold anything, so the data is only blamed when something else has gone wrong.
         finite = jnp.append(outcome.all() | _finite(info.episodes), outcome)
         stepped = new._replace(frozen=None), optax.tree.add(totals, info.metrics)

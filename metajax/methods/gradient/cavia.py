@@ -106,6 +106,7 @@ class Cavia(GradientMethod, frozen=True):
     """Adapt a few context parameters that the network reads."""
 
     name = "cavia"
+    title = "CAVIA"
     defaults = by_kind(
         DEFAULTS,
         {"adapt": "context", "inner_rate": 10.0, "inner_steps": 2, "test_steps": 2},

@@ -108,6 +108,7 @@ class MetaCurvature(WholeModel, frozen=True):
     """MAML with learned matrices that transform each layer's gradient."""
 
     name = "meta-curvature"
+    title = "Meta-Curvature"
     defaults = by_kind(DEFAULTS, {"inner_steps": 1, "test_steps": 1}, characters={"steps": 4_000})
 
     def learner(self, task: Task) -> Learner:

@@ -76,7 +76,8 @@ def prompted(
         return jnp.hstack([np.tile(asking, (len(texts), 1)), texts, np.tile(answering, (len(texts), 1))])
 
     def init(key: Array, episode: Episode) -> Tree:
-        return network.init(key, _Passage(*jnp.zeros((2, 1, 2), int), jnp.ones((1, 2, 2), bool)))
+        two = jnp.zeros((1, 2), int)
+        return network.init(key, _Passage(two, two, jnp.ones((1, 2, 2), bool)))
 
     def adapt(params: Tree, support: Batch, key: Array) -> Prompt:
         (texts, names), labels = _checked(support := batches.checked(support)), label_matrix(support, None)

@@ -86,6 +86,7 @@ class AlphaTim(Method, frozen=True):
     """Pre-train, then fit the class means to the unlabelled queries too."""
 
     name = "alpha-tim"
+    title = "α-TIM"
     fixed_ways = False
     defaults = by_kind(SUPERVISED, {"queries": 3, "tasks_per_step": 1, "validation_episodes": 100})
 

@@ -89,6 +89,7 @@ class Relation(EmbeddingMethod, frozen=True):
     """Learn a network that compares a query with each class."""
 
     name = "relation"
+    title = "Relation Network"
     defaults = by_kind(DEFAULTS, characters={"train_ways": 15, "steps": 2_000})
 
     def learner(self, task: Task) -> MetricLearner:

@@ -123,6 +123,7 @@ class Svm(EmbeddingMethod, frozen=True):
     """Fit a linear support vector machine (MetaOptNet)."""
 
     name = "svm"
+    title = "MetaOptNet-SVM"
     defaults = by_kind(DEFAULTS, characters={"steps": 500})
 
     cost: Amount = 0.1

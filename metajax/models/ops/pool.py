@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metajax.models.ops.conv import on_cpu
+from metajax.models.ops.stored import stored
 
 FEWEST_STORED = 2**12
 
@@ -71,7 +71,5 @@ def _tile_maxima_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 
 def _stored(x: Array) -> Array:
-    """XLA's CPU backend would otherwise compute it for every tap. It fuses through a barrier, but not a branch."""
-    if not on_cpu() or x.size < FEWEST_STORED:
-        return x
-    return lax.cond(lax.optimization_barrier(True), lambda: x, lambda: jnp.zeros_like(x))
+    """XLA would otherwise compute it for every tap."""
+    return stored(x) if x.size >= FEWEST_STORED else x
