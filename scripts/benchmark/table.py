@@ -48,7 +48,9 @@ def text_tables(results):
     commands += [[name, f"{seconds:.1f}"] for name, seconds in results["commands"].items()]
     fits = [["15 intents of Banking77, 5 examples each", "seconds", "accuracy"]]
     for side, result in results["setfit"].items():
-        fits.append(["mj.fit" if side == "plain" else side, f"{result['seconds']:.1f}", f"{result['accuracy']:.1f}%"])
+        fits.append(
+            [side if side == "SetFit" else f"mj.fit, {side}", f"{result['seconds']:.1f}", f"{result['accuracy']:.1f}%"]
+        )
     return "\n\n".join(map(as_markdown, (embedding, commands, fits)))
 
 

@@ -69,7 +69,7 @@ def fit_and_score(side, train, test):
 
         mj.use_all_cores()
         fit = mj.fit
-        began, classifier = time.perf_counter(), fit(*train, backbone=ENCODER)
+        began, classifier = time.perf_counter(), fit(*train, backbone=ENCODER, fine_tune=side == "fine-tuned")
         taken, answers = time.perf_counter() - began, [each.label for each in classifier.predict(test[0])]
     return {"seconds": taken, "accuracy": 100 * float(np.mean(np.array(answers) == test[1]))}
 
@@ -99,7 +99,9 @@ def main(folder, parts, save):
         results["commands"] = {data: command_time(folder / data / "train_5.csv") for data in ("banking77", "clinc150")}
     if "setfit" in parts:
         train, test = (read(folder / "banking77" / name, INTENTS) for name in ("train_5.csv", "test.csv"))
-        results["setfit"] = {side: alone(fit_and_score, side, train, test) for side in ("plain", "SetFit")}
+        results["setfit"] = {
+            side: alone(fit_and_score, side, train, test) for side in ("plain", "fine-tuned", "SetFit")
+        }
     click.echo(json.dumps(results, indent=2))
     if save:
         file.write_text(json.dumps(results, indent=2) + "\n")
