@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from msgspec.structs import replace
 
 from metajax.core import batches
 from metajax.core.errors import InputError
 from metajax.core.learner import Learner, given
 from metajax.core.metrics import MSE, OfBatch, decimals
+from metajax.methods.metric.heads import unit
 from metajax.methods.metric.metric_based import PIXELS
 from metajax.methods.metric.protonet import protonet
 from metajax.runs.spec import Spec
@@ -21,6 +23,7 @@ from metajax.training.evaluate import evaluate
 from metajax.training.grid import stored_grid
 from metajax.training.score import Score
 
+DIRECTIONS = PIXELS._replace(apply=lambda weights, z: unit(z))
 SUPPORT_MEAN = Learner(
     init=lambda key, episode: {},
     adapt=lambda _, support, key: batches.masked_mean(support.y[:, 0], support.mask),
@@ -55,7 +58,7 @@ def compare(
     The folder of a sweep stands for all its runs.
 
     The last entry has learned nothing: the nearest centroid of the raw inputs, or the support set's mean target.
-    Reinforcement learning has no such entry.
+    Over a backbone, it is that of the frozen backbone's embeddings. Reinforcement learning has no such entry.
     """
     names = {folder: name for path in runs for folder, name in _folders(path).items()}
     trained = {path: open_run(path) for path in names}
@@ -95,6 +98,9 @@ def _baseline(first: Trained, episodes: int, key: jax.Array, choices: dict[str, 
     name, baseline = ("support mean", SUPPORT_MEAN) if first.spec.regression else ("nearest centroid", protonet(PIXELS))
     if not isinstance(first.learner.score, OfBatch):  # which may be a loss that only its own outputs suit
         baseline = baseline._replace(score=first.learner.score, transductive=False)
+    if first.spec.backbone and first.spec.model:
+        first = first._replace(spec=replace(first.spec, model=replace(first.spec.model, tune="frozen")))
+        name, baseline = "frozen backbone", protonet(DIRECTIONS)._replace(score=baseline.score)
     score = evaluate(baseline, {"embedding": {}, "head": {}}, first.tasks(**choices), episodes, key)
     return name, [first.in_own_units(score)]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from metajax.core.errors import InputError
 from metajax.runs.data import is_path
-from metajax.runs.spec import Spec, is_spec, stored_spec
+from metajax.runs.spec import Spec
+from metajax.runs.stored_spec import is_spec, stored_spec
 from metajax.training.folder import RunFolder
 
 NEARBY = "data_from_here"  # the data's path from the run folder, which holds when both are moved together

@@ -1,4 +1,4 @@
-"""A run as one frozen value. Only this file reads settings by their flat names, which `--set` and files use."""
+"""A run as one frozen value. Only here, and in migrating a stored one, are settings read by their flat names."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -53,15 +53,12 @@ USUAL: dict[str, Flat] = {  # where a method says nothing
     "control": {"model": "mlp"},
     "bandits": {"model": "mlp"},
 }
-# Over a backbone, these replace a method's defaults for features. They were chosen on validation classes.
+# Over a backbone, these replace a method's defaults for features. The rates are Adam's.
 OVER_BACKBONE: dict[str, Flat] = {
     "frozen": {"steps": 1_000, "outer_rate": 1e-3, "tasks_per_step": 2},
     "lora": {"steps": 200, "outer_rate": 1e-3, "tasks_per_step": 2, "queries": 2},
     "whole": {"steps": 200, "outer_rate": 2e-5, "tasks_per_step": 2, "queries": 2},
 }
-OPTIONAL_IN_FORMAT_1 = {"adapt", "inner", "gradient", "learn", "proximal", "solver_steps", "test_steps"}
-OPTIONAL_IN_FORMAT_1 |= {"steps", "bfloat16", "hard_tasks", "tempered", "zero_head", "damping"}
-OPTIONAL_IN_FORMAT_1 |= {"backbone", "revision", "tune", "rank"}
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -251,7 +248,7 @@ def with_defaults(method: type[Method], source: Source, contents: Contents, choi
         raise InputError(f"{method.name} does not do {kind}, which is what {source.name} needs.")
     flat = (
         defaults(method, kind)
-        | (_over_backbone(own) if own.get("backbone") else {})
+        | (_over_backbone(method, own) if own.get("backbone") else {})
         | own
         | _as_flat(source)
         | _as_flat(contents)
@@ -285,43 +282,10 @@ def split_nested(choices: Mapping[str, Any]) -> tuple[Flat, Flat]:
     return own, {name.removeprefix(NESTED): value for name, value in choices.items() if name not in own}
 
 
-def is_spec(settings: Mapping[str, Any]) -> bool:
-    """Whether a run folder's settings are a spec's, rather than a script's own."""
-    return {"method", "kind"} <= settings.keys()
-
-
-def stored_spec(settings: Mapping[str, Any], version: int) -> Spec:
-    """The spec in a run folder or a classifier of any format. A folder keeps its `steps` beside it."""
-    try:
-        return from_flat(_from_format_1(settings) if version == 1 else settings)
-    except (KeyError, TypeError, IndexError) as error:
-        raise InputError(f"Its settings are damaged ({error!r}).") from error
-
-
-def _from_format_1(old: Mapping[str, Any]) -> Flat:
-    """It had no settings for the three choices, and described the data in other terms."""
-    shape, method = old["example_shape"], method_named(old["method"])
-    inputs = {"type": "arrays", "shape": shape}
-    if "scaling" in old:
-        inputs = {
-            "type": "rows",
-            "features": [{"name": name} for name in old["features"]],
-            "mean": old["scaling"][0],
-            "deviation": old["scaling"][1],
-        }
-    elif len(shape) == 3:
-        inputs = {"type": "pictures", "shape": shape, "light_ink": shape[-1] == 1, "display": {"as_stored": True}}
-    fingerprint = str(old.get("training_data", [""])[0])[:16]
-    flat = defaults(method, old["kind"]) | {"tempered": False, "zero_head": False, **old}
-    if old["method"] == "reptile" and old["inner"] != "sgd":  # any other name meant Adam
-        flat["inner"] = "adam"
-    if missing := sorted(flat.keys() - old.keys() - OPTIONAL_IN_FORMAT_1):
-        raise KeyError(missing[0])
-    return flat | {"inputs": inputs, "fingerprint": fingerprint, "classes": old.get("ids", 0)}
-
-
-def _over_backbone(choices: Mapping[str, Any]) -> Flat:
-    flat = OVER_BACKBONE[_parsed(Architecture, choices).tune]
+def _over_backbone(method: type[Method], choices: Mapping[str, Any]) -> Flat:
+    flat = dict(OVER_BACKBONE[_parsed(Architecture, choices).tune])
+    if method.optimizer is not Method.optimizer:  # such as Reptile's, whose rate is a share of the way
+        del flat["outer_rate"]
     return flat | {"decay_steps": flat["steps"], "validate_every": flat["steps"] // 4, "validation_episodes": 200}
 
 

@@ -37,6 +37,8 @@ def test_meta_training_helps_on_unseen_classes_and_fit_uses_the_run(tune, rate, 
     choices = f"--backbone {tiny_encoder} --tune {tune} --steps 100 --set outer_rate={rate}"
     assert metajax(f"train --method protonet --data texts.csv --out run {choices}").exit_code == 0
     assert mj.recipes.open_run("run").evaluate(100).mean > before.mean + 0.1
+    _, baseline = mj.recipes.compare(["run"], 100)
+    assert baseline.name == "frozen backbone" and abs(baseline.score.mean - before.mean) < 0.05
     stored = {name for file in Path("run").rglob("*.safetensors") for name in storage.load(file)[0]}
     assert any("words" in name for name in stored) == (tune == "whole")
 
@@ -77,6 +79,10 @@ def test_a_run_on_pictures_scores_an_episode_as_its_classifier_does(tune, tiny_b
     adapted = run.learner.adapt(run.params, mj.Batch(inputs[0], np.arange(3)), jax.random.key(0), state=run.state)
     expected = jax.nn.softmax(run.learner.predict(adapted, inputs[1]))
     assert_close(mj.load_classifier("c").predict(x[1]).probabilities, expected, atol=1e-4)
+
+
+def test_reptile_keeps_its_own_outer_rate_over_a_backbone(tiny_encoder):
+    assert mj.recipes.resolve("reptile", "texts.csv", backbone=tiny_encoder).outer.outer_rate > 0.05
 
 
 def test_what_does_not_go_with_a_backbone_is_named(tiny_encoder, tiny_backbone, texts):

@@ -25,7 +25,7 @@ from metajax.core.cache_folder import cache_folder, trim
 from metajax.core.errors import InputError
 from metajax.data.inputs import images, preparation
 from metajax.data.inputs.columns import Columns
-from metajax.runs.spec import stored_spec
+from metajax.runs.stored_spec import stored_spec
 from metajax.runs.trained import restored as restored_run
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from metajax.apps.classifier.support import Support, unit
 from metajax.core import storage
 from metajax.data.inputs import images, preparation
 from metajax.data.inputs.columns import Columns
-from metajax.runs.spec import stored_spec
+from metajax.runs.stored_spec import stored_spec
 from metajax.runs.trained import restored
 
 PRIOR_EXAMPLES = 2

@@ -32,8 +32,9 @@ def network_over(backbone: Backbone, model: Architecture, outputs: int | None) -
 
 def examples_for(backbone: Backbone, model: Architecture, classes: Classes, size: int) -> Classes:
     """The classes as `network_over` takes them."""
+    classes = classes.rotated(False)
     if model.tune == "frozen":
-        return backbone.embedded(classes.rotated(False))
+        return backbone.embedded(classes)
     return backbone.tokenised(classes, size or None) if isinstance(backbone, TextBackbone) else classes
 
 
