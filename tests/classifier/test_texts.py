@@ -55,6 +55,8 @@ def test_a_table_a_list_and_a_folder_give_one_classifier_in_any_order(tiny_encod
     ):
         assert_identical(other.predict(list(new.text)).probabilities, first.predict(new).probabilities)
     assert first.report("folder").accuracy == first.report(frame).accuracy
+    with pytest.raises(mj.InputError, match="has no text"):
+        mj.fit(["", " "], ["a", "b"])
     with pytest.raises(mj.InputError, match="--text"):
         mj.fit(renamed.rename(columns={"intent": "label"}))
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from metajax.core.errors import InputError
-from metajax.core.tabulate import counted
+from metajax.core.tabulate import counted, some_of
 from metajax.data.inputs import trees
 from metajax.data.inputs.label_tables import SPLITS
 from metajax.data.inputs.tables import Table, tidy
@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 def in_reading_order(table: Table, names: Sequence[str]) -> list[str]:
     """The shortest column first, such as a title before its body, so that a cut loses only the end of the longest."""
-    return sorted(names, key=lambda name: (pc.sum(pc.utf8_length(_column(table, name))).as_py() or 0, name))
+    lengths = {name: pc.sum(pc.utf8_length(_column(table, name))).as_py() or 0 for name in names}
+    if names and not any(lengths.values()):
+        raise InputError(f"{table} has no text in {some_of(list(names))}, so there is nothing to learn from.")
+    return sorted(names, key=lambda name: (lengths[name], name))
 
 
 def of_rows(table: Table, names: Sequence[str]) -> list[str]:
