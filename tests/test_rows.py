@@ -24,7 +24,7 @@ from tests.test_experiments import EXPERIMENTS, script
 PAPERS = sorted(file.stem for file in EXPERIMENTS.glob("[!_]*.py"))
 # These compute outside `Trial.train` and `Trial.test`, where a trace cannot stand in.
 UNTRACEABLE = re.compile(
-    r"distillation/|reweighting/|texts/|pretrained/|"
+    r"alpha_tim/|distillation/|reweighting/|texts/|pretrained/|"
     r"fit(_tables)?/|less_than|learned_optimizer/|.*(hausdorff|verification|gan-|-delta)|parts/lake-runs$"
 )
 
