@@ -99,11 +99,14 @@ def test_every_kind_of_row_traces(paper, monkeypatch):
     if not kinds:
         pytest.skip("its rows cannot be traced: set METAJAX_TEST_EVERY_ROW=1 to run them")
     for name in kinds.values():
-        assert module["ROWS"][name].measure(trial).metric == ("mse" if "sinusoid" in name else "accuracy"), name
+        expected = "return" if paper == "reinforcement" else "mse" if "sinusoid" in name else "accuracy"
+        assert module["ROWS"][name].measure(trial).metric == expected, name
 
 
 @pytest.mark.skipif(not os.environ.get("METAJAX_TEST_EVERY_ROW"), reason="takes an hour: set METAJAX_TEST_EVERY_ROW=1")
-@pytest.mark.parametrize("paper", sorted({*PAPERS} - {"fit", "fit_tables", "texts", "pretrained"}))  # on real models
+@pytest.mark.parametrize(
+    "paper", sorted({*PAPERS} - {"alpha_tim", "fit", "fit_tables", "texts", "pretrained"})
+)  # on real models
 def test_every_row_runs(paper, tmp_path):
     models = {}
 

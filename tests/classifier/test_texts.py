@@ -138,7 +138,8 @@ def test_a_logistic_regression_too_large_for_newtons_step_is_scikit_learns_fitte
 
 
 def test_fine_tuning_is_stored_and_its_accuracy_is_of_examples_that_it_had_not_seen(tiny_encoder, monkeypatch):
-    monkeypatch.setattr("metajax.runs.backbones.contrastive.RATE", 0.03)
+    monkeypatch.setattr("metajax.runs.backbones.contrastive.RATE", 0.01)
+    monkeypatch.setattr("metajax.runs.backbones.contrastive.FEWEST_STEPS", 60)  # enough to memorise random labels
     frame = sentences(40, noise=6)
     frame["label"] = np.random.default_rng(0).permutation(frame.label)
     tuned = mj.fit(frame, backbone=tiny_encoder, fine_tune=True, keep_examples=True)
