@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
-from metajax.core.errors import InputError
+from metajax.core.errors import InputError, Problems
 from metajax.data.inputs import table_files, texts
 from metajax.data.inputs.columns import Columns, roles
 
@@ -17,10 +17,9 @@ def given(classes: Classes | None) -> dict[str, str]:
         if not table_files.is_table(path := Path(classes).expanduser()):
             raise InputError(f"{path} is no table of classes. Give a list of names, or a table with a label column.")
         table = table_files.read(path)
-        if table.problems:
-            raise InputError("\n".join(table.problems))
         described = [name for name in table.cells if name.casefold() == "description"]
-        label = roles(table, Columns(text=described)).label
+        with Problems(*table.problems):
+            label = roles(table, Columns(text=described)).label
         if len(table.cells) > 1 and not described:
             raise InputError(f"{table} has no column named description.")
         words = table.text(described[0]).to_pylist() if described else [""] * len(table)

@@ -99,9 +99,8 @@ def source_of(network: "mj.backbones.Backbone", size: int | None = None) -> "mj.
 
 
 def _text_reader(found: rows.LabelledRows, others: Rows | None, run: Trained | None, backbone: Place | None) -> Texts:
-    network = (run and run.spec.backbone) or mj.backbones.load(backbone or mj.backbones.DEFAULT_FOR_TEXT)
-    if not isinstance(network, mj.backbones.TextBackbone):
-        raise InputError(f"{network.name} is a backbone for pictures, and these are texts.")
+    loaded = (run and run.spec.backbone) or mj.backbones.load(backbone or mj.backbones.DEFAULT_FOR_TEXT)
+    network: Any = mj.backbones.require_for(loaded, "texts")
     if not (run and run.spec.model) or run.spec.model.tune == "frozen":
         return Texts(source_of(network), found.columns, others).changed(network)
     # A run's network takes rows of one length, so that is kept short: twice what the examples mostly need.

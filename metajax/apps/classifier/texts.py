@@ -20,7 +20,7 @@ from metajax.apps.classifier.inputs import (
     is_table_like,
     roles_in,
 )
-from metajax.core.errors import InputError
+from metajax.core.errors import InputError, Problems
 from metajax.data.inputs import rows, table_files, tables, texts
 from metajax.data.inputs.columns import Columns
 
@@ -89,10 +89,10 @@ class Texts(OverBackbone):
         elif not tables.is_frame(item):
             raise InputError(f"This classifier takes strings, paths and DataFrames, not a {type(item).__name__}.")
         table = as_table(item, sheet)
-        if table.problems:
-            raise InputError("\n".join(table.problems))
+        with Problems(*table.problems):
+            contents = texts.of_rows(table, self._text_of(table))
         values = self.others.encode(table).x if self.others else None
-        return Encoded(table.row_names(), self._joined(texts.of_rows(table, self._text_of(table)), values))
+        return Encoded(table.row_names(), self._joined(contents, values))
 
     def _of_texts(self, contents: list[str], names: list[str]) -> Encoded:
         if self.others:
